@@ -1,0 +1,66 @@
+"""Fixtures. `server` and `deployment` run a test on both back ends; `embedded` runs it on SQLite alone."""
+
+import contextlib
+import uuid
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.deployment import Deployment  # noqa: E402
+from support.services import run_postgres, run_s3  # noqa: E402
+
+BACKENDS = ["embedded", "postgres-s3"]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with run_postgres() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with run_s3() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def embedded(tmp_path_factory):
+    """A server on SQLite and a local folder, shared by all tests."""
+    with contextlib.closing(Deployment(tmp_path_factory.mktemp("embedded"))) as shared:
+        yield shared.serve()
+
+
+@pytest.fixture(scope="session")
+def postgres_s3(tmp_path_factory, postgres, s3):
+    """A server on Postgres and S3, shared by all tests."""
+    with contextlib.closing(Deployment(tmp_path_factory.mktemp("postgres-s3"), postgres, s3)) as shared:
+        yield shared.serve()
+
+
+@pytest.fixture(params=BACKENDS)
+def server(request):
+    """Each shared server in turn. Tests keep apart by using `model`."""
+    return request.getfixturevalue(request.param.replace("-", "_"))
+
+
+@pytest.fixture(params=BACKENDS)
+def deployment(request, tmp_path_factory):
+    """A private database and store on each back end in turn, with nothing running: call `serve`, `spawn` or `run`."""
+    services = [] if request.param == "embedded" else [request.getfixturevalue(name) for name in ("postgres", "s3")]
+    with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"), *services)) as private:
+        yield private
+
+
+@pytest.fixture
+def embedded_deployment(tmp_path_factory):
+    """Like `deployment`, on SQLite and a local folder alone."""
+    with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"))) as private:
+        yield private
+
+
+@pytest.fixture
+def model():
+    """A model name that no other test uses."""
+    return f"m-{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,1 @@
+"""The black-box harness: real services, the real binary, and PyTorch as the oracle."""

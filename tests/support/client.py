@@ -1,0 +1,111 @@
+"""A thin HTTP client. Keyword arguments are query parameters; lists repeat, and booleans are lower-case."""
+
+import requests
+import safetensors.torch
+
+from .checkpoints import saved
+
+
+def ok(response, status=200):
+    assert response.status_code == status, f"{response.status_code} from {response.url}: {response.text[:2000]}"
+    return response
+
+
+def problem(response, status, *mentions, code=None):
+    """Assert that the response is an RFC 9457 problem whose detail has each of `mentions`, in any case."""
+    body = ok(response, status).json()
+    assert response.headers["Content-Type"] == "application/problem+json"
+    assert body["status"] == status and body["code"] and body["title"] and body["detail"], body
+    assert code in (None, body["code"]), body
+    for mention in mentions:
+        assert mention.lower() in body["detail"].lower(), f"{mention!r} is not in {body}"
+    return body
+
+
+def version_path(model, ref="latest"):
+    return f"/v1/models/{model}/versions/{ref}"
+
+
+class Client:
+    def __init__(self, url, token=None):
+        self.url = url
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    def request(self, method, path, /, *, headers=None, data=None, json=None, files=None, stream=False, **query):
+        params = {name: str(value).lower() if isinstance(value, bool) else value for name, value in query.items()}
+        return requests.request(
+            method,
+            self.url + path,
+            params=params,
+            headers=self.headers | (headers or {}),
+            data=data,
+            json=json,
+            files=files,
+            stream=stream,
+            timeout=120,
+        )
+
+    def get(self, path, /, **options):
+        return self.request("GET", path, **options)
+
+    def head(self, path, /, **options):
+        return self.request("HEAD", path, **options)
+
+    def put(self, path, /, **options):
+        return self.request("PUT", path, **options)
+
+    def post(self, path, /, **options):
+        return self.request("POST", path, **options)
+
+    def patch(self, path, /, **options):
+        return self.request("PATCH", path, **options)
+
+    def delete(self, path, /, **options):
+        return self.request("DELETE", path, **options)
+
+    def json(self, path, /, **options):
+        return ok(self.get(path, **options)).json()
+
+    def items(self, path, /, **query):
+        """Every item of a list, across its pages."""
+        page = self.json(path, **query)
+        items = page["items"]
+        while page["next"] is not None:
+            page = self.json(path, **query, cursor=page["next"])
+            items += page["items"]
+        return items
+
+    def upload(self, model, checkpoint, /, **options):
+        """Send one raw file: bytes as they are, anything else through `torch.save`. Returns the response."""
+        body = checkpoint if isinstance(checkpoint, bytes) else saved(checkpoint)
+        return self.put(f"/v1/models/{model}/versions", data=body, **options)
+
+    def upload_files(self, model, files, /, **options):
+        """Send `{name: bytes}` as a multipart form. Returns the response."""
+        parts = [("file", part) for part in files.items()]
+        return self.post(f"/v1/models/{model}/versions", files=parts, **options)
+
+    def publish(self, model, checkpoint, /, **options):
+        """`upload`, which must make a new version. Returns the version."""
+        return ok(self.upload(model, checkpoint, **options), 201).json()
+
+    def publish_files(self, model, files, /, **options):
+        return ok(self.upload_files(model, files, **options), 201).json()
+
+    def version(self, model, ref="latest"):
+        return self.json(version_path(model, ref))
+
+    def tensors(self, model, ref="latest", /, **query):
+        """The rows of `/tensors`, by name."""
+        return {row["name"]: row for row in self.items(f"{version_path(model, ref)}/tensors", **query)}
+
+    def download(self, model, ref="latest", /, **options):
+        """The response to a download, unchecked."""
+        return self.get(f"{version_path(model, ref)}/download", **options)
+
+    def weights(self, model, ref="latest", /, **options):
+        """A safetensors download, as PyTorch tensors."""
+        return safetensors.torch.load(ok(self.download(model, ref, **options)).content)
+
+    def original(self, model, ref="latest"):
+        return ok(self.download(model, ref, format="original")).content

@@ -1,0 +1,93 @@
+"""The binary under test, on a database and an object store of its own."""
+
+import os
+import re
+import subprocess
+import uuid
+from pathlib import Path
+
+from .client import Client
+from .process import Process
+from .services import BUCKET
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def binary():
+    assert "STATEHOUSE_BIN" in os.environ, "use tests/run, or set STATEHOUSE_BIN to the binary under test"
+    return Path(os.environ["STATEHOUSE_BIN"]).resolve()
+
+
+def environment(extra=None):
+    """The caller's environment without its own registry or cloud settings."""
+    foreign = ("STATEHOUSE_", "AWS_", "GOOGLE_", "AZURE_")
+    return {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | (extra or {})
+
+
+def statehouse(*arguments, env=None, **options):
+    """Run a subcommand to its end, and return the `CompletedProcess`."""
+    command = [binary(), *map(str, arguments)]
+    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=120, **options)
+
+
+class Server(Process, Client):
+    """A running `statehouse serve`, and a client of it."""
+
+    def __init__(self, deployment, flags, stem, env):
+        command = [binary(), "serve", "--listen", "127.0.0.1:0", *deployment.flags, *flags]
+        Process.__init__(self, command, stem, env=env)
+        deployment.processes.append(self)
+        ready = self.wait_until(lambda: re.search(r"listening on (http://\S+)\n", self.output), "the server to listen")
+        Client.__init__(self, ready[1])
+        self.deployment = deployment
+
+
+class Deployment:
+    """SQLite and a local folder, or, given the two services, a new Postgres database and S3 prefix."""
+
+    def __init__(self, home, postgres=None, s3=None):
+        self.home, self.postgres, self.s3 = home, postgres, s3
+        self.name = f"d{uuid.uuid4().hex}"
+        self.data_dir = home / "data"
+        self.flags = ["--data-dir", self.data_dir]
+        self.env = {}
+        self.processes = []
+        if postgres:
+            postgres.sql(f"CREATE DATABASE {self.name}")
+            self.flags += ["--database-url", postgres.url(self.name), "--store-url", f"s3://{BUCKET}/{self.name}"]
+            self.env = s3.env
+
+    def serve(self, *flags, env=None):
+        """Start a server and wait until it listens."""
+        return Server(self, flags, self._next_stem(), environment(self.env | (env or {})))
+
+    def spawn(self, subcommand, *flags, env=None):
+        """Start a long-running subcommand, such as `worker`."""
+        command = [binary(), subcommand, *self.flags, *flags]
+        self.processes.append(Process(command, self._next_stem(), env=environment(self.env | (env or {}))))
+        return self.processes[-1]
+
+    def run(self, *arguments, env=None):
+        """Run a subcommand, such as `fsck` or `token list`, to its end."""
+        return statehouse(*arguments, *self.flags, env=self.env | (env or {}))
+
+    def objects(self):
+        """The size of each stored object, by key."""
+        return self.s3.sizes(self.name) if self.s3 else _sizes(self.data_dir / "objects")
+
+    def spooled(self):
+        """The size of each file in the spool, by name."""
+        return _sizes(self.data_dir / "spool")
+
+    def _next_stem(self):
+        return self.home / f"process-{len(self.processes)}"
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            assert "panicked at" not in process.log, process.log[-4000:]
+
+
+def _sizes(folder):
+    return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
