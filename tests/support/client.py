@@ -1,5 +1,8 @@
 """A thin HTTP client. Keyword arguments are query parameters; lists repeat, and booleans are lower-case."""
 
+import json
+import subprocess
+
 import requests
 import safetensors.torch
 
@@ -109,3 +112,15 @@ class Client:
 
     def original(self, model, ref="latest"):
         return ok(self.download(model, ref, format="original")).content
+
+
+def curl(*arguments, **options):
+    """Run curl as the README does. Returns the status and the JSON body."""
+    command = ["curl", "-sS", "-m", "120", "-w", "%{http_code}", *map(str, arguments)]
+    output = subprocess.run(command, capture_output=True, check=True, **options).stdout
+    return int(output[-3:]), json.loads(output[:-3])
+
+
+def warned(version):
+    """Every warning's message, as one text."""
+    return "\n".join(warning["message"] for warning in version["warnings"])

@@ -75,6 +75,17 @@ class Deployment:
         """The size of each stored object, by key."""
         return self.s3.sizes(self.name) if self.s3 else _sizes(self.data_dir / "objects")
 
+    def read_object(self, key):
+        if self.s3:
+            return self.s3.request("GET", f"/{self.name}/{key}").stdout
+        return (self.data_dir / "objects" / key).read_bytes()
+
+    def write_object(self, key, data):
+        if self.s3:
+            self.s3.request("PUT", f"/{self.name}/{key}", data)
+        else:
+            (self.data_dir / "objects" / key).write_bytes(data)
+
     def spooled(self):
         """The size of each file in the spool, by name."""
         return _sizes(self.data_dir / "spool")

@@ -119,5 +119,7 @@ def run_s3():
         stack.callback(process.kill)
         s3 = S3(f"http://127.0.0.1:{ports['s3.port']}")
         process.wait_until(lambda: s3.request("PUT", check=False).returncode == 0, "the bucket")
-        process.wait_until(lambda: s3.request("PUT", "/ready", b"x" * 4096, check=False).returncode == 0, "a write")
+        # A new cluster takes one write, then holds the next for up to 15 s. No test should meet that pause.
+        for key in ("/first", "/second"):
+            s3.request("PUT", key, bytes(4096))
         yield s3
