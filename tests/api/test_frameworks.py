@@ -68,7 +68,7 @@ def test_the_version_holds_what_the_framework_reads(server, model, name):
     version = server.publish_files(model, files)
 
     assert from_safetensors(server.download(model)) == expected["weights"]
-    listed = {name: [row["dtype"], row["shape"]] for name, row in server.tensors(model).items()}
+    listed = {name: [row["dtype"], row["shape"]] for name, row in server.tensors(model).items() if row["dtype"]}
     assert listed == {name: tensor[:2] for name, tensor in expected["weights"].items()}
     assert (version["format"], version["step"]) == (expected["format"], expected["step"])
     for key, weights in expected["groups"].items():
@@ -169,6 +169,7 @@ def test_uninitialised_parameters_are_none_in_npz(embedded, model, name):
     weights = publish(embedded, model, name)[1]["weights"]
     unset = dict.fromkeys(["pending/W", "bn/gamma", "bn/beta", "bn/avg_mean", "bn/avg_var"])
     assert from_npz(embedded.download(model, format="npz")) == weights | unset
+    assert {name for name, row in embedded.tensors(model).items() if row["dtype"] is None} == unset.keys()
 
 
 def test_a_step_that_is_given_wins_over_the_files(embedded, model):
