@@ -1,0 +1,127 @@
+//! How two tensors of one shape differ, accumulated in f64. Places where either value is NaN or infinite are
+//! counted, and left out of every sum.
+
+use multiversion::multiversion;
+use serde::{Deserialize, Serialize};
+
+use crate::tensor::{Dtype, RUN, Real, widen};
+
+const LANES: usize = 16;
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Difference {
+    pub values: u64,
+    pub changed: u64,
+    /// Changed places in which a value is not finite.
+    pub non_finite: u64,
+    pub max_abs: Real,
+    /// Sums of (to − from)², from², to², and from·to.
+    sums: [Real; 4],
+    /// The squares of finite `from` values whose partner is not finite.
+    unpaired: Real,
+}
+
+impl Difference {
+    pub fn between(from: Dtype, before: &[u8], to: Dtype, after: &[u8]) -> Self {
+        let (mut a, mut b, mut total) = ([0.0; RUN], [0.0; RUN], Self::default());
+        for (before, after) in before.chunks(from.run_bytes()).zip(after.chunks(to.run_bytes())) {
+            let count = widen(from, before, &mut a).len();
+            widen(to, after, &mut b);
+            a[count..].fill(0.0);
+            b[count..].fill(0.0);
+            let mut run = assuming_finite(&a, &b);
+            if !run.sums.iter().all(|sum| sum.0.is_finite()) {
+                run = sifted(&mut a, &mut b);
+            }
+            if from == to && matches!(from, Dtype::I64 | Dtype::U64) {
+                run.redo_exactly(from, before, after);
+            }
+            total = total.merge(Self { values: count as u64, ..run });
+        }
+        total
+    }
+
+    /// Large integers that differ can be one f64.
+    fn redo_exactly(&mut self, dtype: Dtype, before: &[u8], after: &[u8]) {
+        let integer = |bytes: &[u8; 8]| {
+            if dtype == Dtype::I64 { i128::from(i64::from_le_bytes(*bytes)) } else { u64::from_le_bytes(*bytes).into() }
+        };
+        (self.changed, self.max_abs.0, self.sums[0].0) = (0, 0.0, 0.0);
+        for gap in
+            before.as_chunks().0.iter().zip(after.as_chunks().0).map(|(a, b)| (integer(b) - integer(a)).abs() as f64)
+        {
+            self.changed += u64::from(gap > 0.0);
+            self.max_abs.0 = self.max_abs.0.max(gap);
+            self.sums[0].0 += gap * gap;
+        }
+    }
+
+    /// Accounts for the equal parts that were not read, given the size and L2 norm of the whole first tensor.
+    pub fn completed(self, values: u64, l2: f64) -> Self {
+        let rest = Real(if values > self.values { (l2 * l2 - self.sums[1].0 - self.unpaired.0).max(0.0) } else { 0.0 });
+        self.merge(Self { values: values - self.values, sums: [Real(0.0), rest, rest, rest], ..Self::default() })
+    }
+
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            values: self.values + other.values,
+            changed: self.changed + other.changed,
+            non_finite: self.non_finite + other.non_finite,
+            max_abs: Real(self.max_abs.0.max(other.max_abs.0)),
+            sums: std::array::from_fn(|index| Real(self.sums[index].0 + other.sums[index].0)),
+            unpaired: Real(self.unpaired.0 + other.unpaired.0),
+        }
+    }
+
+    pub fn l2(&self) -> f64 {
+        self.sums[0].0.sqrt()
+    }
+
+    /// Infinite for a change from all zeros.
+    pub fn relative_l2(&self) -> f64 {
+        if self.sums[0].0 == 0.0 { 0.0 } else { self.l2() / self.sums[1].0.sqrt() }
+    }
+
+    /// Undefined when either side is all zeros.
+    pub fn cosine(&self) -> Option<f64> {
+        Some(self.sums[3].0 / (self.sums[1].0.sqrt() * self.sums[2].0.sqrt()))
+            .filter(|cosine| cosine.is_finite())
+            .map(|cosine| cosine.clamp(-1.0, 1.0))
+    }
+}
+
+fn sifted(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
+    let (mut changed, mut unpaired) = (0, 0.0);
+    for (a, b) in before.iter_mut().zip(after.iter_mut()).filter(|(a, b)| !(a.is_finite() && b.is_finite())) {
+        changed += u64::from(a != b && !(a.is_nan() && b.is_nan()));
+        unpaired += if a.is_finite() { *a * *a } else { 0.0 };
+        (*a, *b) = (0.0, 0.0);
+    }
+    assuming_finite(before, after).merge(Difference {
+        changed,
+        non_finite: changed,
+        unpaired: Real(unpaired),
+        ..Difference::default()
+    })
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn assuming_finite(before: &[f64; RUN], after: &[f64; RUN]) -> Difference {
+    let (mut largest, mut sums) = ([0.0; LANES], [[0.0; LANES]; 4]);
+    for (a, b) in before.as_chunks::<LANES>().0.iter().zip(after.as_chunks::<LANES>().0) {
+        for lane in 0..LANES {
+            let gap = (b[lane] - a[lane]).abs();
+            largest[lane] = if gap > largest[lane] { gap } else { largest[lane] };
+            sums[0][lane] += gap * gap;
+            sums[1][lane] += a[lane] * a[lane];
+            sums[2][lane] += b[lane] * b[lane];
+            sums[3][lane] += a[lane] * b[lane];
+        }
+    }
+    Difference {
+        changed: before.iter().zip(after).filter(|(a, b)| a != b).count() as u64,
+        max_abs: Real(largest.into_iter().fold(0.0, f64::max)),
+        sums: sums.map(|lanes| Real(lanes.iter().sum())),
+        ..Difference::default()
+    }
+}

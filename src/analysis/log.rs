@@ -1,0 +1,180 @@
+//! Reads metric records from a request: records proper, or a training log with a field per metric.
+//! `json_log` and `csv_log` only cut their text into rows; what a row means is decided here, once.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::{csv_log, json_log};
+use crate::catalog::Label;
+use crate::tensor::Real;
+
+const MAX_RECORDS: usize = 2_000_000;
+const MAX_NAMES: usize = 10_000;
+const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "epoch"];
+
+#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+#[schema(example = json!({"name": "loss", "value": 0.42, "count": 32, "step": 100, "rank": 0}))]
+pub struct Record {
+    #[schema(value_type = String)]
+    pub name: Arc<str>,
+    pub value: Real,
+    /// The value's weight, such as its batch size; 1 by default.
+    #[schema(required = false)]
+    pub count: f64,
+    pub step: Option<i64>,
+    /// 0 by default.
+    #[schema(required = false)]
+    pub rank: i64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {reason}; nothing was stored")]
+pub struct LogError {
+    pub line: u64,
+    pub reason: String,
+}
+
+pub(super) enum Cell {
+    Number(f64),
+    Text(String),
+}
+
+/// A row's fields that are not empty.
+pub(super) type Row = Vec<(String, Cell)>;
+
+#[derive(Default)]
+pub struct Log {
+    /// By name, step and rank, or by position without a step. A later record replaces an earlier one.
+    records: IndexMap<(Arc<str>, Result<(i64, i64), usize>), Record>,
+    pub names: HashSet<Arc<str>>,
+    /// Fields that hold text, such as a time stamp, and so are no metrics.
+    pub ignored: BTreeSet<String>,
+}
+
+impl Log {
+    pub fn parse(bytes: &[u8]) -> Result<Self, LogError> {
+        let text = str::from_utf8(bytes).map_err(|error| LogError {
+            line: 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() as u64,
+            reason: "the log is not UTF-8 text; save it as UTF-8".into(),
+        })?;
+        let (text, mut log) = (text.trim_start_matches('\u{feff}'), Self::default());
+        let visit = |row| log.add(row);
+        if text.trim_start().starts_with(['[', '{']) {
+            json_log::rows(text, visit)
+        } else {
+            csv_log::rows(text, visit)
+        }?;
+        match log.records.is_empty() {
+            true => Err(LogError { line: 1, reason: "no metric was found; send records with a `name` and a `value`, or a log with a numeric column per metric".into() }),
+            false => Ok(log),
+        }
+    }
+
+    pub fn into_records(self) -> Vec<Record> {
+        self.records.into_values().collect()
+    }
+
+    fn add(&mut self, mut row: Row) -> Result<(), String> {
+        let position = |row: &Row, name: &str| row.iter().position(|(field, _)| field.eq_ignore_ascii_case(name));
+        let take = |row: &mut Row, name: &str| position(row, name).map(|index| row.remove(index));
+        // A fractional epoch orders nothing exactly, and stays a metric.
+        let is_step =
+            |name: &&str| position(&row, name).is_some_and(|index| *name != "epoch" || whole(&row[index]).is_ok());
+        let step = STEP_FIELDS
+            .into_iter()
+            .find(is_step)
+            .and_then(|name| take(&mut row, name))
+            .as_ref()
+            .map(whole)
+            .transpose()?;
+        let rank = take(&mut row, "rank").as_ref().map(whole).transpose()?.unwrap_or(0);
+        let is_record = position(&row, "name").is_some() && (position(&row, "value").is_some() || row.len() <= 2);
+        if !is_record {
+            if position(&row, "value").is_some()
+                && row.iter().all(|(field, _)| ["value", "count"].contains(&field.to_lowercase().as_str()))
+            {
+                return Err("the record has no `name`".into());
+            }
+            for (name, cell) in row {
+                match cell {
+                    Cell::Number(_) if self.ignored.contains(&name) => {
+                        return Err(format!("`{name}` is a number here, and text on an earlier line"));
+                    }
+                    Cell::Number(value) => self.push(&name, value, 1.0, step, rank)?,
+                    Cell::Text(text) if self.names.contains(name.as_str()) || looks_numeric(&text) => {
+                        return Err(not_a_number(&name, &text));
+                    }
+                    Cell::Text(_) => self.ignored.extend((self.ignored.len() < MAX_NAMES).then_some(name)),
+                }
+            }
+            return Ok(());
+        }
+        let Some((_, Cell::Text(name))) = take(&mut row, "name") else {
+            return Err("the record's `name` is not text".into());
+        };
+        let value = number(&take(&mut row, "value").ok_or_else(|| format!("the record `{name}` has no `value`"))?)?;
+        let count = take(&mut row, "count").as_ref().map(number).transpose()?.unwrap_or(1.0);
+        if !(count > 0.0 && count <= 1e18) {
+            return Err(format!("`count` is {count}, and must be a positive number of at most 1e18"));
+        }
+        match row
+            .iter()
+            .find(|(field, _)| !field.to_lowercase().contains("time") && !field.eq_ignore_ascii_case("epoch"))
+        {
+            Some((field, _)) => {
+                Err(format!("a record has no field `{field}`, only `name`, `value`, `count`, `step` and `rank`"))
+            }
+            None => self.push(&name, value, count, step, rank),
+        }
+    }
+
+    fn push(&mut self, name: &str, value: f64, count: f64, step: Option<i64>, rank: i64) -> Result<(), String> {
+        let name = match self.names.get(name) {
+            Some(known) => known.clone(),
+            None => name.parse::<Label>()?.as_str().into(),
+        };
+        self.names.insert(name.clone());
+        let key = (name.clone(), step.map(|step| (step, rank)).ok_or(self.records.len()));
+        self.records.insert(key, Record { name, value: Real(value), count, step, rank });
+        match self.records.len() <= MAX_RECORDS && self.names.len() <= MAX_NAMES {
+            true => Ok(()),
+            false => Err(format!("the log is over the limit of {MAX_RECORDS} values, or of {MAX_NAMES} metrics")),
+        }
+    }
+}
+
+/// Text such as `12%`, `1,234.5` or `tensor(0.5)` was meant as a number. A date or a time was not.
+fn looks_numeric(text: &str) -> bool {
+    let is_time = text.contains(':')
+        || text.matches(['-', '/', '.']).count() >= 2
+            && text.len() <= 10
+            && !text.contains([',', '%', 'e'])
+            && !text.starts_with('-');
+    let rest = text.trim_start_matches("tensor").trim_start_matches(|c: char| !c.is_alphanumeric());
+    rest.starts_with(|c: char| c.is_ascii_digit())
+        && !is_time
+        && !(text.len() >= 7 && text.chars().all(|c| c.is_ascii_hexdigit()))
+}
+
+fn not_a_number(name: &str, text: &str) -> String {
+    format!("`{name}` is {:?}, which is not a number", format!("{text:.60}"))
+}
+
+fn number((name, cell): &(String, Cell)) -> Result<f64, String> {
+    match cell {
+        Cell::Number(number) => Ok(*number),
+        Cell::Text(text) => Err(not_a_number(name, text)),
+    }
+}
+
+fn whole(field: &(String, Cell)) -> Result<i64, String> {
+    let number = number(field)?;
+    if number.fract() == 0.0 && number.abs() < 9e15 {
+        Ok(number as i64)
+    } else {
+        Err(format!("`{}` is {number}, which is not a whole number", field.0))
+    }
+}

@@ -1,0 +1,93 @@
+//! Completes the OpenAPI document with what every route shares, so that no route can forget it.
+
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+
+use super::problem::Problem;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "Statehouse",
+        description = "A model checkpoint registry that understands what it stores. Publish with `POST /v1/models/{model}/versions`, \
+            then download, compare and promote. Errors are `application/problem+json`, with a stable `code`.",
+    ),
+    components(schemas(Problem)),
+    security(("token" = []), ()),
+    tags(
+        (name = "versions", description = "Publish checkpoints, and look at them"),
+        (name = "downloads", description = "Get weights and files back"),
+        (name = "models"),
+        (name = "aliases", description = "Promote versions, through gates"),
+        (name = "analysis", description = "Diffs and metrics"),
+        (name = "jobs", description = "Stored casts, and the workers that make them"),
+        (name = "uploads", description = "Resumable uploads, by tus 1.0"),
+        (name = "admin", description = "Tokens, the audit log, collection and checks"),
+        (name = "service"),
+    ),
+)]
+pub struct Base;
+
+fn path_parameter(path: &str, name: &str) -> Value {
+    let word = json!({"type": "string", "pattern": "^[A-Za-z0-9][A-Za-z0-9._-]{0,95}$"});
+    let (description, schema, example) = match name {
+        "model" => ("The model's name.", word, json!("resnet")),
+        "ref" => ("A version number, an alias, or `latest`.", word, json!("latest")),
+        "alias" => ("The alias.", word, json!("prod")),
+        "name" => ("The file's name, which may be a relative path.", json!({"type": "string"}), json!("config.json")),
+        "id" if !path.starts_with("/v1/uploads") => {
+            ("Its id.", json!({"type": "integer", "format": "int64"}), json!(1))
+        }
+        _ => ("As the server gave it.", json!({"type": "string"}), json!("0")),
+    };
+    json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema, "example": example})
+}
+
+pub fn complete(api: &utoipa::openapi::OpenApi) -> Value {
+    let mut document = json!(api);
+    document["components"]["securitySchemes"] = json!({"token": {"type": "http", "scheme": "bearer", "description": "Needed when the server runs with `--auth`."}});
+    let problem = |description: &str| json!({"description": description, "content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}});
+    let mut paths = serde_json::Map::new();
+    for (path, mut item) in document["paths"].as_object().cloned().unwrap_or_default() {
+        let path = path.replace("{*", "{");
+        let has_post = item.get("post").map(|post| post["operationId"].clone());
+        for (method, operation) in item.as_object_mut().into_iter().flatten() {
+            if method == "put" && has_post.as_ref() == Some(&operation["operationId"]) {
+                operation["operationId"] =
+                    json!(format!("{}_by_put", operation["operationId"].as_str().unwrap_or_default()));
+            }
+            let mut own = operation["parameters"].as_array().cloned().unwrap_or_default();
+            for parameter in own.iter_mut().filter(|parameter| parameter["in"] != "path") {
+                tidy(parameter);
+            }
+            let names = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+            let shared = names
+                .filter(|name| !own.iter().any(|parameter| parameter["name"] == *name && parameter["in"] == "path"));
+            operation["parameters"] = shared.map(|name| path_parameter(&path, name)).chain(own.clone()).collect();
+            operation["responses"]["4XX"] = problem("Refused. `code` and `detail` say why.");
+            operation["responses"]["5XX"] = problem("The server, its database or its store failed, or has no room.");
+        }
+        paths.insert(path, item);
+    }
+    document["paths"] = paths.into();
+    document
+}
+
+/// A query has no nulls, and Swagger UI would send a default as though the user had typed it.
+fn tidy(parameter: &mut Value) {
+    let schema = &mut parameter["schema"];
+    if let Some(inner) = schema
+        .get("oneOf")
+        .and_then(Value::as_array)
+        .and_then(|options| options.iter().find(|option| option["type"] != "null"))
+    {
+        *schema = inner.clone();
+    }
+    if let Some(kind) = schema.get("type").and_then(Value::as_array).and_then(|kinds| kinds.first()) {
+        schema["type"] = kind.clone();
+    }
+    if let Some(schema) = schema.as_object_mut() {
+        schema.shift_remove("default");
+        schema.shift_remove("description");
+    }
+}

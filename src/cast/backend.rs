@@ -1,0 +1,129 @@
+//! The two back ends behind one interface. They give identical bytes.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use super::{CastError, Conversion, Loss, convert};
+use crate::tensor::Dtype;
+
+/// Whole elements of one tensor, and what to make of them.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    pub from: Dtype,
+    pub conversion: Conversion,
+    pub bytes: &'a [u8],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum BackendChoice {
+    /// SIMD on the CPU.
+    Native,
+    /// libtorch, on CUDA or the CPU; in builds with the `torch` feature.
+    Torch,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|index| index.parse().ok())
+                .map(Self::Cuda)
+                .ok_or("use auto, cpu or cuda:N"),
+        }
+    }
+}
+
+pub enum Backend {
+    Native,
+    #[cfg(feature = "torch")]
+    Torch(super::torch::Torch),
+}
+
+impl Backend {
+    pub fn open(backend: Option<BackendChoice>, device: DeviceChoice, memory_fraction: f64) -> Result<Self, CastError> {
+        let refuse = |reason: String| Err(CastError::Device(reason));
+        #[cfg(feature = "torch")]
+        let (gpus, lack) = (super::torch::gpu_count(), "libtorch finds no such CUDA device");
+        #[cfg(not(feature = "torch"))]
+        let (gpus, lack) = (0, "this build has no CUDA support; build with `--features torch`");
+        let is_native = backend == Some(BackendChoice::Native);
+        let gpu = match device {
+            DeviceChoice::Cuda(index) if is_native => {
+                return refuse(format!("the native back end runs on the CPU, not on cuda:{index}"));
+            }
+            DeviceChoice::Cuda(index) if index >= gpus => {
+                return refuse(format!("cuda:{index} is not available: {lack}"));
+            }
+            DeviceChoice::Cuda(index) => Some(index),
+            DeviceChoice::Auto if gpus > 0 && !is_native => Some(0),
+            DeviceChoice::Auto if !is_native => {
+                tracing::info!("no GPU is available, so casts use the CPU");
+                None
+            }
+            DeviceChoice::Auto | DeviceChoice::Cpu => None,
+        };
+        if !(memory_fraction > 0.0 && memory_fraction <= 1.0) {
+            return refuse("--gpu-memory-fraction must be above 0, and at most 1".into());
+        } else if gpu.is_none() && backend != Some(BackendChoice::Torch) {
+            return Ok(Self::Native);
+        }
+        #[cfg(feature = "torch")]
+        return super::torch::Torch::open(gpu, memory_fraction).map(Self::Torch);
+        #[cfg(not(feature = "torch"))]
+        refuse("this build has no torch back end; build with `--features torch`".into())
+    }
+
+    pub fn name(&self) -> &'static str {
+        if matches!(self, Self::Native) { "native" } else { "torch" }
+    }
+
+    pub fn device(&self) -> String {
+        match self {
+            Self::Native => "cpu".into(),
+            #[cfg(feature = "torch")]
+            Self::Torch(torch) => torch.device(),
+        }
+    }
+
+    pub fn versions(&self) -> BTreeMap<String, String> {
+        let libraries: Vec<(&str, String)> = match self {
+            Self::Native => Vec::new(),
+            #[cfg(feature = "torch")]
+            Self::Torch(torch) => torch.versions(),
+        };
+        libraries
+            .into_iter()
+            .chain([("statehouse", env!("CARGO_PKG_VERSION").into())])
+            .map(|(name, version)| (name.into(), version))
+            .collect()
+    }
+
+    /// Each block's new bytes, and what it lost.
+    pub fn cast(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, CastError> {
+        match self {
+            Self::Native => Ok(blocks
+                .iter()
+                .map(|&Block { from, conversion, bytes }| {
+                    let cast = convert(from, conversion, bytes);
+                    let loss = Loss::measure(from, bytes, conversion.to, &cast);
+                    (cast, loss)
+                })
+                .collect()),
+            #[cfg(feature = "torch")]
+            Self::Torch(torch) => torch.cast(blocks),
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Decides, from statistics alone, what a cast does to each tensor. So a refusal comes before any data moves.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{CastError, Conversion, Globs, convert};
+use crate::tensor::{Dtype, Warning, quoted, widened};
+
+/// The type to cast to. `mixed16` is fp16 with normalization layers left as they are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Target {
+    Fp16,
+    Bf16,
+    Fp32,
+    Mixed16,
+    /// The dtypes that were uploaded.
+    Source,
+}
+
+impl Target {
+    pub fn dtype(self) -> Option<Dtype> {
+        match self {
+            Self::Fp16 | Self::Mixed16 => Some(Dtype::F16),
+            Self::Bf16 => Some(Dtype::BF16),
+            Self::Fp32 => Some(Dtype::F32),
+            Self::Source => None,
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().trim_start_matches("torch.") {
+            "fp16" | "f16" | "float16" | "half" => Ok(Self::Fp16),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            "fp32" | "f32" | "float32" | "float" | "single" => Ok(Self::Fp32),
+            "mixed16" => Ok(Self::Mixed16),
+            "source" => Ok(Self::Source),
+            _ => Err(format!("`{text}` is not a dtype to cast to; use fp16, bf16, fp32, mixed16 or source")),
+        }
+    }
+}
+
+impl TryFrom<String> for Target {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What to do with a tensor in which a finite value would become infinite.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Overflow {
+    /// Refuse the cast.
+    #[default]
+    Error,
+    /// Leave the tensor as it is.
+    Keep,
+    /// Saturate at the largest finite value.
+    Clamp,
+    /// Let it become infinite, as PyTorch does.
+    Inf,
+}
+
+/// A cast, completely specified. Equal recipes give equal bytes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Recipe {
+    pub dtype: Target,
+    /// Globs of tensors to leave as they are.
+    #[serde(default)]
+    pub keep: Vec<String>,
+    #[serde(default)]
+    pub overflow: Overflow,
+}
+
+/// Why a float tensor is not cast.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    /// It, or a tensor tied to it, matches `keep`.
+    Keep,
+    Normalization,
+    Overflow,
+    /// Master parameters are never narrowed by a publish.
+    MasterParameters,
+}
+
+/// One name of a tensor. Tied names share an `id`, and so one fate.
+pub struct Subject<'a> {
+    pub name: &'a str,
+    pub id: u32,
+    pub dtype: Dtype,
+    /// The largest finite magnitude.
+    pub peak: f64,
+    pub norm: bool,
+    pub master: bool,
+    /// Whether the caller wants it. An overflow elsewhere refuses nothing.
+    pub wanted: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct CastPlan {
+    pub conversions: HashMap<u32, Conversion>,
+    pub kept: HashMap<u32, Kept>,
+    /// Names of tensors that will hold new infinities.
+    pub made_infinite: Vec<String>,
+    pub warnings: Vec<Warning>,
+}
+
+/// Whether a finite value of this magnitude becomes infinite.
+pub fn overflows(peak: f64, to: Dtype) -> bool {
+    peak > 65504.0
+        && widened(to, &convert(Dtype::F64, Conversion { to, clamp: false }, &peak.to_le_bytes()))[0].is_infinite()
+}
+
+impl Recipe {
+    pub fn new(dtype: Target, mut keep: Vec<String>, overflow: Overflow) -> Self {
+        keep.sort();
+        keep.dedup();
+        Self { dtype, keep, overflow }
+    }
+
+    pub fn plan(&self, subjects: &[Subject]) -> Result<CastPlan, CastError> {
+        let mut plan = CastPlan::default();
+        let Some(to) = self.dtype.dtype() else { return Ok(plan) };
+        let keep = Globs::new("keep", &self.keep)?.matches(subjects.iter().map(|subject| subject.name))?;
+        let castable = |subject: &&Subject| subject.dtype.is_float() && subject.dtype != to;
+        for (subject, matched) in subjects.iter().zip(keep).filter(|(subject, _)| castable(subject)) {
+            let reason = match () {
+                _ if matched => Kept::Keep,
+                _ if subject.master && to.size() < subject.dtype.size() => Kept::MasterParameters,
+                _ if subject.norm && self.dtype == Target::Mixed16 => Kept::Normalization,
+                _ => continue,
+            };
+            plan.kept.entry(subject.id).or_insert(reason);
+        }
+        let (mut overflowing, mut narrowed) = (Vec::new(), Vec::new());
+        let cast: Vec<_> =
+            subjects.iter().filter(castable).filter(|s| s.wanted && !plan.kept.contains_key(&s.id)).collect();
+        for subject in cast {
+            let over = overflows(subject.peak, to);
+            overflowing.extend(over.then(|| subject.name.to_owned()));
+            if over && self.overflow == Overflow::Keep {
+                plan.kept.insert(subject.id, Kept::Overflow);
+                continue;
+            }
+            narrowed.extend((subject.dtype.size() == 2 && to.size() == 2).then_some(subject.name));
+            plan.conversions.insert(subject.id, Conversion { to, clamp: over && self.overflow == Overflow::Clamp });
+        }
+        if !overflowing.is_empty() {
+            let outcome = match self.overflow {
+                Overflow::Error => return Err(CastError::Overflow { to, names: overflowing }),
+                Overflow::Keep => "those tensors were left as they are",
+                Overflow::Clamp => "they were clamped",
+                Overflow::Inf => "they became infinite",
+            };
+            let message = format!("values of {} overflow {to}; {outcome}", quoted(&overflowing));
+            plan.warnings.push(Warning::new("overflow", message));
+            if self.overflow == Overflow::Inf {
+                plan.made_infinite = overflowing;
+            }
+        }
+        if !narrowed.is_empty() {
+            let message = format!(
+                "already 16-bit, so casting to {to} loses range or precision and saves nothing: {}",
+                quoted(narrowed)
+            );
+            plan.warnings.push(Warning::new("already_16_bit", message));
+        }
+        if plan.kept.values().any(|&reason| reason == Kept::MasterParameters) {
+            plan.warnings.push(Warning::new("master_parameters", "master parameters are never narrowed at publish"));
+        }
+        Ok(plan)
+    }
+}

@@ -1,0 +1,122 @@
+//! Tokens, of which only hashes are stored, and the audit log.
+
+use serde::{Deserialize, Serialize};
+use sqlx::Result;
+use utoipa::ToSchema;
+
+use super::sql::{Conn, Sql, json, parsed, sql};
+use super::{ModelName, Time};
+use crate::tensor::Digest;
+
+/// Each scope includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Read,
+    Write,
+    Admin,
+}
+
+impl Scope {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct Token {
+    pub id: i64,
+    pub name: String,
+    pub scope: Scope,
+    /// Globs of the models that it reaches; empty for all.
+    pub models: Vec<String>,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+    pub revoked_at: Option<Time>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct AuditEntry {
+    pub id: i64,
+    pub at: Time,
+    pub actor: String,
+    #[schema(example = "version.publish")]
+    pub action: String,
+    pub model: Option<String>,
+    #[schema(value_type = Object)]
+    pub detail: serde_json::Value,
+}
+
+type TokenRow = (i64, String, String, String, i64, Option<i64>, Option<i64>);
+
+impl Conn {
+    pub async fn insert_token(&mut self, hash: Digest, token: &Token) -> Result<i64> {
+        let insert = sql!(
+            "INSERT INTO tokens (hash, name, scope, models, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?) RETURNING id",
+            hash,
+            token.name.as_str(),
+            json(&token.scope),
+            json(&token.models),
+            token.created_at,
+            token.expires_at.map(|time| time.0),
+        );
+        self.number(insert).await
+    }
+
+    async fn tokens_where(&mut self, condition: Sql) -> Result<Vec<Token>> {
+        let select =
+            sql!("SELECT id, name, scope, models, created_at, expires_at, revoked_at FROM tokens").then(condition);
+        let token = |(id, name, scope, models, created_at, expires_at, revoked_at): TokenRow| {
+            let (created_at, expires_at, revoked_at) = (Time(created_at), expires_at.map(Time), revoked_at.map(Time));
+            Ok(Token { id, name, scope: parsed(&scope)?, models: parsed(&models)?, created_at, expires_at, revoked_at })
+        };
+        self.all(select).await?.into_iter().map(token).collect()
+    }
+
+    pub async fn token_by_hash(&mut self, hash: Digest) -> Result<Option<Token>> {
+        Ok(self.tokens_where(sql!("WHERE hash = ?", hash)).await?.pop())
+    }
+
+    pub async fn token(&mut self, id: i64) -> Result<Option<Token>> {
+        Ok(self.tokens_where(sql!("WHERE id = ?", id)).await?.pop())
+    }
+
+    pub async fn tokens(&mut self) -> Result<Vec<Token>> {
+        self.tokens_where(sql!("ORDER BY id")).await
+    }
+
+    pub async fn revoke_token(&mut self, id: i64) -> Result<()> {
+        self.run(sql!("UPDATE tokens SET revoked_at = ? WHERE id = ? AND revoked_at IS NULL", Time::now(), id))
+            .await
+            .map(drop)
+    }
+
+    /// Records an action in the transaction that takes it.
+    pub async fn audit(
+        &mut self,
+        actor: &str,
+        action: &str,
+        model: Option<&ModelName>,
+        detail: serde_json::Value,
+    ) -> Result<()> {
+        let insert = sql!(
+            "INSERT INTO audit (happened_at, actor, action, model, detail) VALUES (?, ?, ?, ?, ?)",
+            Time::now(),
+            actor,
+            action,
+            model.map(ModelName::as_str),
+            json(&detail)
+        );
+        self.run(insert).await.map(drop)
+    }
+
+    /// Newest first.
+    pub async fn audit_log(&mut self, model: Option<&ModelName>, before: i64, limit: u64) -> Result<Vec<AuditEntry>> {
+        let select = sql!("SELECT id, happened_at, actor, action, model, detail FROM audit WHERE id < ?", before);
+        let select = select.then(model.map_or(sql!(""), |model| sql!("AND model = ?", model.as_str())));
+        let entry = |(id, at, actor, action, model, detail): (_, _, _, _, _, String)| {
+            Ok(AuditEntry { id, at: Time(at), actor, action, model, detail: parsed(&detail)? })
+        };
+        self.all(select.then(sql!("ORDER BY id DESC LIMIT ?", limit))).await?.into_iter().map(entry).collect()
+    }
+}

@@ -1,0 +1,262 @@
+//! Cast jobs and the workers that take them. The queue only delivers a job's id; its state is here, and every
+//! report on it is conditional on the attempt, so a repeated delivery or a late worker changes nothing.
+
+use serde::{Deserialize, Serialize};
+use sqlx::Result;
+use utoipa::ToSchema;
+
+use super::sql::{Conn, Sql, json, parsed, sql};
+use super::{CastReport, HolderId, ModelId, ModelName, Time, VersionId};
+use crate::cast::Recipe;
+use crate::tensor::Real;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum JobStatus {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl JobStatus {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// The cast becomes the version's weights.
+    Publish,
+    /// The same, and the original is then released.
+    Replace,
+    /// The cast is stored beside them.
+    Conversion,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Job {
+    pub id: i64,
+    pub model: ModelName,
+    pub version: i64,
+    pub status: JobStatus,
+    pub purpose: Purpose,
+    pub cast: Recipe,
+    /// From 0 to 1.
+    pub progress: f64,
+    pub attempts: i64,
+    /// The worker of the newest attempt.
+    pub worker: Option<String>,
+    /// Why the newest attempt failed.
+    pub error: Option<String>,
+    /// Once it has succeeded. Lists leave it out.
+    pub report: Option<CastReport>,
+    pub created_at: Time,
+    pub finished_at: Option<Time>,
+    #[serde(skip)]
+    pub source: Option<HolderId>,
+}
+
+/// One worker's hold on a job.
+#[derive(Debug, Clone, Copy)]
+pub struct Claim {
+    pub job: i64,
+    pub attempt: i64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Worker {
+    pub id: String,
+    #[schema(example = "cuda:0")]
+    pub device: String,
+    #[schema(example = "torch")]
+    pub backend: String,
+    pub threads: usize,
+    /// Whether it runs inside a server.
+    pub in_process: bool,
+    /// Of Statehouse, and of the libraries that it casts with.
+    pub versions: std::collections::BTreeMap<String, String>,
+    pub started_at: Time,
+}
+
+type JobRow = (
+    i64,
+    String,
+    i64,
+    String,
+    String,
+    String,
+    f64,
+    i64,
+    Option<String>,
+    Option<String>,
+    Option<String>,
+    i64,
+    Option<i64>,
+    Option<i64>,
+);
+
+impl Conn {
+    /// Creates a job and enqueues it, in the caller's transaction.
+    pub async fn create_job(
+        &mut self,
+        version: VersionId,
+        source: HolderId,
+        purpose: Purpose,
+        recipe: &Recipe,
+    ) -> Result<i64> {
+        let insert = sql!(
+            "INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, due_at, created_at)
+             VALUES (?, ?, ?, ?, 'queued', 0, ?) RETURNING id",
+            version,
+            source,
+            json(&purpose),
+            json(recipe),
+            Time::now(),
+        );
+        let job = self.number(insert).await?;
+        self.enqueue(job, Time(0)).await?;
+        Ok(job)
+    }
+
+    async fn jobs_where(&mut self, with_report: bool, condition: Sql) -> Result<Vec<Job>> {
+        let select = sql!(
+            "SELECT j.id, m.name, v.number, j.status, j.purpose, j.recipe, j.progress, j.attempts, j.worker, j.error,
+                 CASE WHEN ? = 1 THEN j.report END, j.created_at, j.finished_at, j.source_id
+             FROM cast_jobs j JOIN versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id WHERE",
+            with_report,
+        );
+        let job = |row: JobRow| {
+            let (
+                id,
+                model,
+                version,
+                status,
+                purpose,
+                recipe,
+                progress,
+                attempts,
+                worker,
+                error,
+                report,
+                created_at,
+                finished_at,
+                source,
+            ) = row;
+            Ok(Job {
+                id,
+                model: ModelName(model),
+                version,
+                status: parsed(&json(&status))?,
+                purpose: parsed(&purpose)?,
+                cast: parsed(&recipe)?,
+                progress,
+                attempts,
+                worker,
+                error,
+                report: report.as_deref().map(parsed).transpose()?,
+                created_at: Time(created_at),
+                finished_at: finished_at.map(Time),
+                source,
+            })
+        };
+        self.all(select.then(condition)).await?.into_iter().map(job).collect()
+    }
+
+    pub async fn job(&mut self, id: i64) -> Result<Option<Job>> {
+        Ok(self.jobs_where(true, sql!("j.id = ?", id)).await?.pop())
+    }
+
+    /// Newest first.
+    pub async fn jobs(
+        &mut self,
+        version: Option<VersionId>,
+        status: Option<JobStatus>,
+        before: i64,
+        limit: u64,
+    ) -> Result<Vec<Job>> {
+        let conditions =
+            [version.map(|id| sql!("AND v.id = ?", id)), status.map(|status| sql!("AND j.status = ?", status.name()))];
+        let condition = conditions.into_iter().flatten().fold(sql!("j.id < ?", before), Sql::then);
+        self.jobs_where(false, condition.then(sql!("ORDER BY j.id DESC LIMIT ?", limit))).await
+    }
+
+    pub async fn active_jobs(&mut self, model: ModelId) -> Result<Vec<Job>> {
+        self.jobs_where(false, sql!("j.source_id IS NOT NULL AND m.id = ?", model)).await
+    }
+
+    /// Running jobs whose worker has stopped renewing its lease.
+    pub async fn abandoned_jobs(&mut self) -> Result<Vec<Job>> {
+        self.jobs_where(false, sql!("j.source_id IS NOT NULL AND j.status = 'running' AND j.due_at < ?", Time::now()))
+            .await
+    }
+
+    /// Starts the next attempt of a queued job.
+    pub async fn claim_job(&mut self, job: i64, worker: &str, lease_until: Time) -> Result<Option<Claim>> {
+        let update = sql!(
+            "UPDATE cast_jobs SET status = 'running', attempts = attempts + 1, worker = ?, due_at = ?, progress = 0
+             WHERE id = ? AND status = 'queued' RETURNING attempts",
+            worker,
+            lease_until,
+            job,
+        );
+        Ok(self.optional(update).await?.map(|(attempt,)| Claim { job, attempt }))
+    }
+
+    async fn update_claimed(&mut self, claim: Claim, update: Sql) -> Result<bool> {
+        let condition = sql!("WHERE id = ? AND attempts = ? AND status = 'running'", claim.job, claim.attempt);
+        Ok(self.run(sql!("UPDATE cast_jobs SET").then(update).then(condition)).await? == 1)
+    }
+
+    /// Renews a claim. Here and below, false means that it has been lost.
+    pub async fn report_progress(&mut self, claim: Claim, progress: f64, lease_until: Time) -> Result<bool> {
+        self.update_claimed(claim, sql!("progress = ?, due_at = ?", Real(progress), lease_until)).await
+    }
+
+    pub async fn retry_job(&mut self, claim: Claim, error: &str, at: Time) -> Result<bool> {
+        let held = self.update_claimed(claim, sql!("status = 'queued', error = ?, due_at = ?", error, at)).await?;
+        if held {
+            self.enqueue(claim.job, at).await?;
+        }
+        Ok(held)
+    }
+
+    pub async fn finish_job(&mut self, claim: Claim, outcome: Result<&CastReport, &str>) -> Result<bool> {
+        let update = match outcome {
+            Ok(report) => sql!("status = 'succeeded', progress = 1, error = NULL, report = ?", json(report)),
+            Err(error) => sql!("status = 'failed', error = ?", error),
+        };
+        self.update_claimed(claim, update.then(sql!(", source_id = NULL, finished_at = ?", Time::now()))).await
+    }
+
+    pub async fn cancel_job(&mut self, job: i64) -> Result<bool> {
+        let update = sql!(
+            "UPDATE cast_jobs SET status = 'cancelled', source_id = NULL, finished_at = ? WHERE id = ? AND source_id IS NOT NULL",
+            Time::now(),
+            job
+        );
+        Ok(self.run(update).await? == 1)
+    }
+
+    /// Says that a worker is live until the given time.
+    pub async fn announce_worker(&mut self, worker: &Worker, until: Time) -> Result<()> {
+        let upsert = sql!(
+            "INSERT INTO cast_workers (id, description, live_until) VALUES (?, ?, ?)
+             ON CONFLICT (id) DO UPDATE SET live_until = excluded.live_until",
+            worker.id.as_str(),
+            json(worker),
+            until,
+        );
+        self.run(upsert).await.map(drop)
+    }
+
+    pub async fn workers(&mut self) -> Result<Vec<Worker>> {
+        let rows: Vec<(String,)> = self
+            .all(sql!("SELECT description FROM cast_workers WHERE live_until > ? ORDER BY id", Time::now()))
+            .await?;
+        rows.iter().map(|(description,)| parsed(description)).collect()
+    }
+}

@@ -1,0 +1,213 @@
+//! One SQL text for both databases. Statements use `?`, and columns are integers, text, doubles and bytes.
+
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::PgRow;
+use sqlx::query::Query;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{
+    AssertSqlSafe, Database, Encode, FromRow, PgConnection, Postgres, Result, Sqlite, SqliteConnection, Transaction,
+    Type,
+};
+
+use crate::tensor::{Digest, Real};
+
+/// Rows or list items per statement, well inside both databases' limits on parameters.
+pub(super) const BATCH: usize = 512;
+
+pub(super) enum Arg {
+    Int(Option<i64>),
+    Real(Option<f64>),
+    Text(Option<String>),
+    Bytes(Option<Vec<u8>>),
+}
+
+macro_rules! args_from {
+    ($($from:ty => $variant:ident($convert:expr);)*) => {$(
+        impl From<$from> for Arg {
+            fn from(value: $from) -> Self {
+                Some(value).into()
+            }
+        }
+
+        impl From<Option<$from>> for Arg {
+            fn from(value: Option<$from>) -> Self {
+                Self::$variant(value.and_then($convert))
+            }
+        }
+    )*};
+}
+
+args_from! {
+    i64 => Int(Some);
+    u64 => Int(|value| Some(value as i64));
+    bool => Int(|value| Some(value.into()));
+    // SQLite has no NaN, so NULL stands for it in both databases.
+    Real => Real(|value| (!value.0.is_nan()).then_some(value.0));
+    &str => Text(|value| Some(value.into()));
+    String => Text(Some);
+    Vec<u8> => Bytes(Some);
+    Digest => Bytes(|value| Some(value.0.into()));
+}
+
+pub(super) struct Sql {
+    text: String,
+    args: Vec<Arg>,
+}
+
+macro_rules! sql {
+    ($text:expr $(, $arg:expr)* $(,)?) => {
+        $crate::catalog::sql::Sql::new($text, vec![$($arg.into()),*])
+    };
+}
+pub(super) use sql;
+
+impl Sql {
+    /// Only the program's own text becomes SQL; everything else is an argument.
+    pub fn new(text: &'static str, args: Vec<Arg>) -> Self {
+        Self { text: text.into(), args }
+    }
+
+    pub fn then(mut self, more: Self) -> Self {
+        self.text.extend([" ", &more.text]);
+        self.args.extend(more.args);
+        self
+    }
+
+    /// Appends `(?, ?, …)`.
+    pub fn list(mut self, items: impl IntoIterator<Item = impl Into<Arg>>) -> Self {
+        let before = self.args.len();
+        self.args.extend(items.into_iter().map(Into::into));
+        self.text.extend([" (", &vec!["?"; self.args.len() - before].join(","), ")"]);
+        self
+    }
+
+    /// Appends `(?, ?), (?, ?), …`.
+    pub fn rows<const N: usize>(mut self, rows: impl IntoIterator<Item = [Arg; N]>) -> Self {
+        for row in rows {
+            self = self.list(row);
+            self.text.push(',');
+        }
+        self.text.pop();
+        self
+    }
+
+    fn numbered(mut self) -> Self {
+        let parts = self.text.split('?').enumerate();
+        self.text =
+            parts.map(|(index, part)| if index == 0 { part.into() } else { format!("${index}{part}") }).collect();
+        self
+    }
+
+    fn query<DB: Database>(self) -> Query<'static, DB, DB::Arguments>
+    where
+        for<'q> Option<i64>: Encode<'q, DB> + Type<DB>,
+        for<'q> Option<f64>: Encode<'q, DB> + Type<DB>,
+        for<'q> Option<String>: Encode<'q, DB> + Type<DB>,
+        for<'q> Option<Vec<u8>>: Encode<'q, DB> + Type<DB>,
+        DB: sqlx::database::HasStatementCache,
+    {
+        // Long lists vary in length, and would only crowd the statement cache.
+        let query = sqlx::query(AssertSqlSafe(self.text)).persistent(self.args.len() <= 32);
+        self.args.into_iter().fold(query, |query, arg| match arg {
+            Arg::Int(value) => query.bind(value),
+            Arg::Real(value) => query.bind(value),
+            Arg::Text(value) => query.bind(value),
+            Arg::Bytes(value) => query.bind(value),
+        })
+    }
+}
+
+pub(super) trait Row: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> {}
+impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow>> Row for T {}
+
+/// A connection, perhaps inside a transaction, which rolls back unless it is committed. Every query is a method of it.
+pub enum Conn {
+    Postgres(PoolConnection<Postgres>),
+    PostgresTx(Transaction<'static, Postgres>),
+    Sqlite(PoolConnection<Sqlite>),
+    SqliteTx(Transaction<'static, Sqlite>),
+}
+
+pub(super) enum Raw<'a> {
+    Postgres(&'a mut PgConnection),
+    Sqlite(&'a mut SqliteConnection),
+}
+
+enum Rows {
+    Postgres(Vec<PgRow>),
+    Sqlite(Vec<SqliteRow>),
+}
+
+impl Conn {
+    pub async fn commit(self) -> Result<()> {
+        match self {
+            Self::PostgresTx(tx) => tx.commit().await,
+            Self::SqliteTx(tx) => tx.commit().await,
+            Self::Postgres(_) | Self::Sqlite(_) => Ok(()),
+        }
+    }
+
+    pub(super) fn raw(&mut self) -> Raw<'_> {
+        match self {
+            Self::Postgres(conn) => Raw::Postgres(conn),
+            Self::PostgresTx(tx) => Raw::Postgres(tx),
+            Self::Sqlite(conn) => Raw::Sqlite(conn),
+            Self::SqliteTx(tx) => Raw::Sqlite(tx),
+        }
+    }
+
+    /// A row-locking clause. SQLite has one writer at a time, and needs none.
+    pub(super) fn locking(&mut self, clause: &'static str) -> Sql {
+        sql!(if matches!(self.raw(), Raw::Postgres(_)) { clause } else { "" })
+    }
+
+    /// Runs a statement, and says how many rows it changed.
+    pub(super) async fn run(&mut self, sql: Sql) -> Result<u64> {
+        Ok(match self.raw() {
+            Raw::Postgres(conn) => sql.numbered().query().execute(conn).await?.rows_affected(),
+            Raw::Sqlite(conn) => sql.query().execute(conn).await?.rows_affected(),
+        })
+    }
+
+    async fn rows(&mut self, sql: Sql) -> Result<Rows> {
+        Ok(match self.raw() {
+            Raw::Postgres(conn) => Rows::Postgres(sql.numbered().query().fetch_all(conn).await?),
+            Raw::Sqlite(conn) => Rows::Sqlite(sql.query().fetch_all(conn).await?),
+        })
+    }
+
+    pub(super) async fn all<T: Row>(&mut self, sql: Sql) -> Result<Vec<T>> {
+        match self.rows(sql).await? {
+            Rows::Postgres(rows) => rows.iter().map(T::from_row).collect(),
+            Rows::Sqlite(rows) => rows.iter().map(T::from_row).collect(),
+        }
+    }
+
+    pub(super) async fn optional<T: Row>(&mut self, sql: Sql) -> Result<Option<T>> {
+        Ok(self.all(sql).await?.into_iter().next())
+    }
+
+    pub(super) async fn one<T: Row>(&mut self, sql: Sql) -> Result<T> {
+        self.optional(sql).await?.ok_or(sqlx::Error::RowNotFound)
+    }
+
+    pub(super) async fn number(&mut self, sql: Sql) -> Result<i64> {
+        Ok(self.one::<(i64,)>(sql).await?.0)
+    }
+}
+
+pub(super) fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("plain data serializes")
+}
+
+pub(super) fn parsed<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| sqlx::Error::Decode(error.into()))
+}
+
+pub(super) fn digest(bytes: Vec<u8>) -> Result<Digest> {
+    Digest::try_from(bytes).map_err(|error| sqlx::Error::Decode(error.into()))
+}
+
+pub(super) fn real(value: Option<f64>) -> Real {
+    Real(value.unwrap_or(f64::NAN))
+}

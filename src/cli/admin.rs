@@ -1,0 +1,115 @@
+//! `gc`, `fsck` and `token`: commands that work on the database and the store, beside any running servers.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde_json::json;
+
+use super::storage::{Storage, duration};
+use crate::registry::{Collection, NewToken};
+
+const ACTOR: &str = "command line";
+
+#[derive(clap::Args)]
+pub struct Gc {
+    /// How long collected packs are kept, for running downloads and restored backups
+    #[arg(long, env = "STATEHOUSE_GC_GRACE", default_value = "24h", value_parser = duration)]
+    grace: Duration,
+    /// Report what would go, and change nothing
+    #[arg(long, env = "STATEHOUSE_DRY_RUN")]
+    dry_run: bool,
+    /// Also list the store, for objects that the database does not know
+    #[arg(long, env = "STATEHOUSE_SWEEP")]
+    sweep: bool,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+impl Gc {
+    pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
+        let Self { grace, dry_run, sweep, storage } = self;
+        let collected = storage.open_existing().await?.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
+        if as_json {
+            println!("{}", json!(collected));
+            return Ok(());
+        }
+        let verb = if dry_run { "would delete" } else { "deleted" };
+        collected.versions.iter().for_each(|version| println!("{verb} {version}"));
+        println!(
+            "{verb} {} chunks ({}), and {} objects ({})",
+            collected.chunks,
+            ByteSize(collected.chunk_bytes),
+            collected.objects,
+            ByteSize(collected.freed_bytes)
+        );
+        println!("{} wait in the trash", ByteSize(collected.trash_bytes));
+        Ok(())
+    }
+}
+
+pub async fn fsck(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
+    let checked = storage.open_existing().await?.fsck().await?;
+    if as_json {
+        println!("{}", json!(checked));
+    } else {
+        println!("checked {} chunks ({}): {} damaged", checked.chunks, ByteSize(checked.bytes), checked.damaged_chunks);
+        checked
+            .damaged_versions
+            .iter()
+            .for_each(|version| println!("damaged: {version}; publish its file again to repair it"));
+    }
+    Ok(if checked.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+#[derive(clap::Args)]
+pub struct Tokens {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a token, and print it; it cannot be shown again
+    Create(NewToken),
+    /// List tokens
+    List,
+    /// Revoke a token, and the links that it signed
+    Revoke {
+        /// The id that `token list` shows
+        id: i64,
+    },
+}
+
+impl Tokens {
+    pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
+        match self.action {
+            Action::Create(new) => {
+                let (token, secret) = self.storage.open(Duration::ZERO).await?.create_token(new, ACTOR).await?;
+                eprintln!("made token {} (`{}`), with the {} scope", token.id, token.name, token.scope.name());
+                println!("{secret}");
+            }
+            Action::List => {
+                let tokens = self.storage.open_existing().await?.catalog.read().await?.tokens().await?;
+                if as_json {
+                    println!("{}", json!({"items": tokens, "next": null}));
+                    return Ok(());
+                }
+                println!("{:<5} {:<24} {:<6} {:<24} MODELS", "ID", "NAME", "SCOPE", "EXPIRES");
+                for token in tokens {
+                    let end = token
+                        .revoked_at
+                        .map(|_| "revoked".into())
+                        .or(token.expires_at.map(String::from))
+                        .unwrap_or("never".into());
+                    let models = if token.models.is_empty() { "*".into() } else { token.models.join(",") };
+                    println!("{:<5} {:<24} {:<6} {end:<24} {models}", token.id, token.name, token.scope.name());
+                }
+            }
+            Action::Revoke { id } => self.storage.open_existing().await?.revoke_token(id, ACTOR).await?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! The command line. Every flag has a `STATEHOUSE_*` variable, and the flag wins.
+
+mod admin;
+mod serve;
+mod storage;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+/// A model checkpoint registry that understands what it stores
+#[derive(Parser)]
+#[command(name = "statehouse", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print results as JSON
+    #[arg(long, env = "STATEHOUSE_JSON", global = true, help_heading = "Output")]
+    json: bool,
+    /// How to write the log, on standard error
+    #[arg(long, env = "STATEHOUSE_LOG_FORMAT", default_value = "text", global = true, help_heading = "Output")]
+    log_format: LogFormat,
+    /// What to log: a level, or directives such as `statehouse=debug`
+    #[arg(
+        long,
+        env = "STATEHOUSE_LOG",
+        default_value = "warn,statehouse=info,sqlx=error",
+        global = true,
+        help_heading = "Output"
+    )]
+    log: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the registry
+    Serve(serve::Serve),
+    /// Take cast jobs from a registry's queue
+    Worker(serve::Work),
+    /// Apply retention, and free what no version needs
+    Gc(admin::Gc),
+    /// Verify every stored chunk; exits with 1 on damage
+    Fsck(storage::Storage),
+    /// Create, list and revoke tokens
+    Token(admin::Tokens),
+    /// Print the OpenAPI document
+    Openapi,
+}
+
+/// Runs the `statehouse` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(&cli.log))
+        .with_writer(std::io::stderr)
+        .with_target(false);
+    match cli.log_format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+    }
+    #[expect(
+        deprecated,
+        reason = "the provider that replaces ring is a large C build, and only adds post-quantum key exchange"
+    )]
+    rustls::crypto::ring::default_provider().install_default().ok();
+    crate::cpu::start(match &cli.command {
+        Command::Serve(serve) => serve.threads(),
+        Command::Worker(work) => work.threads(),
+        _ => 0,
+    });
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    match cli.command {
+        Command::Serve(serve) => serve.run().await?,
+        Command::Worker(work) => work.run().await?,
+        Command::Gc(gc) => gc.run(cli.json).await?,
+        Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
+        Command::Token(tokens) => tokens.run(cli.json).await?,
+        Command::Openapi => println!("{:#}", crate::api::openapi()),
+    }
+    Ok(ExitCode::SUCCESS)
+}

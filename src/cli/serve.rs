@@ -1,0 +1,225 @@
+//! `serve` and `worker`: the long-running commands, and their graceful shutdown.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_io_timeout::TimeoutStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::storage::{Storage, duration, size};
+use crate::api::guard::Access;
+use crate::api::{App, router};
+use crate::cast::{Backend, BackendChoice, DeviceChoice};
+use crate::registry::{Collection, Registry, Spool};
+use crate::{cpu, jobs};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The address to listen on
+    #[arg(long, env = "STATEHOUSE_LISTEN", default_value = "127.0.0.1:8080")]
+    listen: String,
+    /// Require a token on every route but the health checks and the API's description
+    #[arg(long, env = "STATEHOUSE_AUTH", value_parser = clap::builder::BoolishValueParser::new())]
+    auth: bool,
+    /// Listen beyond loopback without --auth, which lets anyone who can connect do anything
+    #[arg(long, env = "STATEHOUSE_ALLOW_UNAUTHENTICATED", value_parser = clap::builder::BoolishValueParser::new())]
+    allow_unauthenticated: bool,
+    /// Another host name that an open loopback server answers to, as behind a proxy; repeats
+    #[arg(long, env = "STATEHOUSE_ALLOW_HOST", value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// Cast workers in this process; 0 leaves jobs to the pool
+    #[arg(long, env = "STATEHOUSE_WORKERS", default_value_t = 1)]
+    workers: usize,
+    /// The largest upload
+    #[arg(long, env = "STATEHOUSE_MAX_UPLOAD", default_value = "2TiB", value_parser = size)]
+    max_upload: u64,
+    /// Uploads in progress at once; more get a 429
+    #[arg(long, env = "STATEHOUSE_MAX_CONCURRENT_UPLOADS", default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..))]
+    max_concurrent_uploads: u16,
+    /// Spool space for all uploads in progress; more gets a 507 [default: the disk's free space]
+    #[arg(long, env = "STATEHOUSE_MAX_SPOOL", value_parser = size)]
+    max_spool: Option<u64>,
+    /// How long a client may send or take nothing
+    #[arg(long, env = "STATEHOUSE_STALL_TIMEOUT", default_value = "60s", value_parser = duration)]
+    stall_timeout: Duration,
+    /// How long a publish waits for a worker to appear
+    #[arg(long, env = "STATEHOUSE_JOB_WAIT", default_value = "30s", value_parser = duration)]
+    job_wait: Duration,
+    /// How often to collect garbage; 0 for never
+    #[arg(long, env = "STATEHOUSE_GC_INTERVAL", default_value = "1h", value_parser = duration)]
+    gc_interval: Duration,
+    /// How long collected packs are kept, for running downloads and restored backups
+    #[arg(long, env = "STATEHOUSE_GC_GRACE", default_value = "24h", value_parser = duration)]
+    gc_grace: Duration,
+    /// How long a resumable upload lasts after its last byte
+    #[arg(long, env = "STATEHOUSE_UPLOAD_EXPIRY", default_value = "24h", value_parser = duration)]
+    upload_expiry: Duration,
+    #[command(flatten)]
+    worker: Work,
+}
+
+#[derive(clap::Args)]
+pub struct Work {
+    /// How long a shutdown waits for work in progress
+    #[arg(long, env = "STATEHOUSE_SHUTDOWN_TIMEOUT", default_value = "5m", value_parser = duration)]
+    shutdown_timeout: Duration,
+    /// Where to cast: auto, cpu or cuda:N
+    #[arg(long, env = "STATEHOUSE_DEVICE", default_value = "auto", help_heading = "Casting")]
+    device: DeviceChoice,
+    /// What to cast with [default: torch on a GPU, native on the CPU]
+    #[arg(long, env = "STATEHOUSE_BACKEND", help_heading = "Casting")]
+    backend: Option<BackendChoice>,
+    /// The share of the GPU's memory that may be used
+    #[arg(long, env = "STATEHOUSE_GPU_MEMORY_FRACTION", default_value_t = 0.25, help_heading = "Casting")]
+    gpu_memory_fraction: f64,
+    /// Threads for tensor work, shared by this process's workers [default: the machine's cores]
+    #[arg(long, env = "STATEHOUSE_THREADS", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Casting")]
+    threads: Option<u16>,
+    /// How many worker processes share this machine's cores, when --threads is not given
+    #[arg(long, env = "STATEHOUSE_WORKERS_PER_MACHINE", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Casting")]
+    workers_per_machine: u16,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+impl Serve {
+    pub fn threads(&self) -> usize {
+        self.worker.threads()
+    }
+
+    pub async fn run(self) -> anyhow::Result<()> {
+        let listener =
+            TcpListener::bind(&self.listen).await.with_context(|| format!("cannot listen on {}", self.listen))?;
+        let address: SocketAddr = listener.local_addr()?;
+        let is_local = address.ip().is_loopback();
+        ensure!(
+            is_local || self.auth || self.allow_unauthenticated,
+            "{} is reachable from other machines: pass --auth, or --allow-unauthenticated to let anyone in",
+            self.listen
+        );
+        let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
+        let (registry, stop, tasks) =
+            (self.worker.storage.open(self.job_wait).await?, on_signal()?, TaskTracker::new());
+        // Workers outlast the requests that wait for them.
+        let (workers, stop_workers) = (TaskTracker::new(), CancellationToken::new());
+        for backend in backend.iter().cycle().take(self.workers) {
+            workers.spawn(jobs::work(registry.clone(), backend.clone(), true, stop_workers.clone()));
+        }
+        if self.auth && registry.catalog.read().await?.tokens().await?.is_empty() {
+            tracing::warn!("there is no token yet; make one with `statehouse token create --scope admin`");
+        }
+        let _collector = cpu::spawn(collect_periodically(registry.clone(), self.gc_interval, self.gc_grace));
+        let service = TowerToHyperService::new(router(App {
+            spool: Spool::new(
+                registry.settings.spool.clone(),
+                self.max_upload,
+                self.max_spool,
+                self.max_concurrent_uploads.into(),
+            ),
+            registry: registry.clone(),
+            access: Arc::new(Access { auth: self.auth, hosts: (is_local && !self.auth).then_some(self.allow_host) }),
+            stall_timeout: self.stall_timeout,
+            trash_grace: self.gc_grace,
+            upload_expiry: self.upload_expiry,
+            tasks: tasks.clone(),
+            telemetry: Arc::default(),
+        }));
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(self.stall_timeout).max_buf_size(1 << 20);
+        let connections = GracefulShutdown::new();
+        println!("listening on http://{address}");
+        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+            let Ok((socket, _)) =
+                accepted.inspect_err(|error| tracing::warn!(%error, "a connection could not be accepted"))
+            else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            socket.set_nodelay(true).ok();
+            let mut socket = TimeoutStream::new(socket);
+            socket.set_write_timeout(Some(self.stall_timeout));
+            tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service.clone())));
+        }
+        drop(listener);
+        self.worker
+            .wind_down(&registry, async {
+                connections.shutdown().await;
+                tasks.close();
+                tasks.wait().await;
+                stop_workers.cancel();
+                workers.close();
+                workers.wait().await;
+            })
+            .await
+    }
+}
+
+impl Work {
+    pub fn threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or((cores / usize::from(self.workers_per_machine)).max(1), usize::from)
+    }
+
+    fn backend(&self) -> anyhow::Result<Arc<Backend>> {
+        Ok(Arc::new(Backend::open(self.backend, self.device, self.gpu_memory_fraction)?))
+    }
+
+    pub async fn run(self) -> anyhow::Result<()> {
+        let backend = self.backend()?;
+        let (registry, stop) = (self.storage.open(Duration::ZERO).await?, on_signal()?);
+        let worker = cpu::spawn(jobs::work(registry.clone(), backend, false, stop.clone()));
+        stop.cancelled().await;
+        self.wind_down(&registry, worker).await
+    }
+
+    /// Waits for the work in progress, until the time-out or a second signal. Stopping sooner loses nothing acknowledged.
+    async fn wind_down(&self, registry: &Registry, work: impl Future<Output = ()>) -> anyhow::Result<()> {
+        tracing::info!("shutting down");
+        let finish = async {
+            work.await;
+            tokio::time::timeout(Duration::from_secs(5), registry.catalog.close()).await.ok();
+        };
+        if !matches!(
+            on_signal()?.run_until_cancelled(tokio::time::timeout(self.shutdown_timeout, finish)).await,
+            Some(Ok(()))
+        ) {
+            tracing::warn!("stopped with work still in progress");
+        }
+        Ok(())
+    }
+}
+
+fn on_signal() -> std::io::Result<CancellationToken> {
+    let (mut terminate, mut interrupt, token) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, CancellationToken::new());
+    let guard = token.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        drop(guard);
+    });
+    Ok(token)
+}
+
+async fn collect_periodically(registry: Registry, interval: Duration, grace: Duration) {
+    while !interval.is_zero() {
+        // Replicas that start together drift apart.
+        tokio::time::sleep(interval.mul_f64(rand::random_range(0.9..1.1))).await;
+        match registry.collect(&Collection { grace, dry_run: false, sweep: false }, "collector").await {
+            Ok(collected) => {
+                tracing::info!(freed_bytes = collected.freed_bytes, versions = collected.versions.len(), "collected")
+            }
+            Err(error) => tracing::warn!(%error, "a collection failed"),
+        }
+    }
+}

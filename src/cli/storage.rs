@@ -1,0 +1,73 @@
+//! The flags that say where a registry's data is, shared by every command that opens it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+
+use crate::catalog::Catalog;
+use crate::registry::{Registry, Settings};
+use crate::store::Store;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Storage")]
+pub struct Storage {
+    /// The folder of the spool, and of the embedded database and objects
+    #[arg(long, env = "STATEHOUSE_DATA_DIR", default_value = "statehouse-data", global = true)]
+    data_dir: PathBuf,
+    /// A postgres:// URL, in place of the embedded database
+    #[arg(long, env = "STATEHOUSE_DATABASE_URL", hide_env_values = true, global = true)]
+    database_url: Option<String>,
+    /// An s3://, gs://, az:// or file:// URL, in place of the embedded objects
+    #[arg(long, env = "STATEHOUSE_STORE_URL", hide_env_values = true, global = true)]
+    store_url: Option<String>,
+    /// Without keys in the environment, get the store's credentials from the machine's cloud identity
+    #[arg(long, env = "STATEHOUSE_AMBIENT_CREDENTIALS", global = true)]
+    ambient_credentials: bool,
+    /// How long a draft or a job outlives a process that has gone silent; give every process the same
+    #[arg(long, env = "STATEHOUSE_LEASE", default_value = "30s", value_parser = duration, global = true)]
+    lease: Duration,
+}
+
+/// A duration such as `90s` or `7d`. A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+}
+
+/// A size such as `500MB` or `2GiB`. A bare number is bytes.
+pub fn size(text: &str) -> Result<u64, String> {
+    text.parse::<bytesize::ByteSize>().map(|size| size.as_u64())
+}
+
+impl Storage {
+    pub async fn open(&self, job_wait: Duration) -> anyhow::Result<Registry> {
+        ensure!(self.lease >= Duration::from_secs(1), "--lease must be at least a second");
+        std::fs::create_dir_all(&self.data_dir)
+            .with_context(|| format!("cannot create {}", self.data_dir.display()))?;
+        let store = match &self.store_url {
+            Some(url) => Store::open(&url.parse().context("--store-url is not a URL")?, self.ambient_credentials)?,
+            None => Store::local(&self.data_dir.join("objects"))?,
+        };
+        let catalog = match &self.database_url {
+            Some(url) => {
+                ensure!(
+                    url.starts_with("postgres://") || url.starts_with("postgresql://"),
+                    "--database-url must start with postgres://"
+                );
+                Catalog::postgres(url).await.context("cannot open the Postgres database")?
+            }
+            None => {
+                Catalog::sqlite(&self.data_dir.join("catalog.db")).await.context("cannot open the embedded database")?
+            }
+        };
+        Registry::open(catalog, store, Settings { spool: self.data_dir.join("spool"), lease: self.lease, job_wait })
+            .await
+    }
+
+    /// For commands that make no sense on a new registry, which a mistyped folder would otherwise create.
+    pub async fn open_existing(&self) -> anyhow::Result<Registry> {
+        let exists = self.database_url.is_some() || self.data_dir.join("catalog.db").exists();
+        ensure!(exists, "there is no registry in {}; set --data-dir or --database-url", self.data_dir.display());
+        self.open(Duration::ZERO).await
+    }
+}

@@ -1,0 +1,89 @@
+//! The ways in which a file can fail to be a checkpoint.
+
+use crate::tensor::quoted;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the upload is empty; send the file with `curl -T FILE` or `curl -F file=@FILE`")]
+    Empty,
+    #[error("this is a Git LFS pointer, not the checkpoint; run `git lfs pull` first")]
+    LfsPointer,
+    #[error("this is {0}, not a checkpoint; check the step that downloaded or wrote the file")]
+    NotACheckpoint(&'static str),
+    #[error(
+        "this is not a checkpoint in any format that is read (PyTorch, safetensors, TensorFlow, npz, HDF5, Paddle)"
+    )]
+    Unrecognized,
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the file is truncated: it ends inside {0}; upload the whole file")]
+    Truncated(String),
+    #[error("the file is corrupt: {0}")]
+    Corrupt(String),
+    #[error("the checksum of `{0}` does not match its contents: the file is corrupt")]
+    Checksum(String),
+    #[error(
+        "a tensor needs {needed} bytes of storage `{storage}`, which has {available}; the file is truncated or corrupt"
+    )]
+    StorageTooShort { storage: String, needed: u64, available: u64 },
+    #[error("{what} is over the limit of {limit}")]
+    Limit { what: &'static str, limit: u64 },
+    #[error("`{index}` needs {}, missing from the upload; send every file in one request with `curl -F file=@A -F file=@B`", quoted(.missing))]
+    MissingFile { index: String, missing: Vec<String> },
+    #[error("several files could be the checkpoint: {}; name one with `weights=FILE`", quoted(.0))]
+    Ambiguous(Vec<String>),
+    #[error("none of the files is a checkpoint: {}", quoted(.0))]
+    NoCheckpoint(Vec<String>),
+    #[error("`weights={name}` is not one of the uploaded files: {}", quoted(.files))]
+    NoSuchFile { name: String, files: Vec<String> },
+    #[error("`{name}`: {source}")]
+    InFile { name: String, source: Box<ReadError> },
+    /// The spool failed, which is no fault of the file.
+    #[error("the spool failed: {0}")]
+    Spool(#[from] std::io::Error),
+}
+
+impl ReadError {
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Empty => "empty_upload",
+            Self::LfsPointer => "lfs_pointer",
+            Self::NotACheckpoint(_) | Self::Unrecognized | Self::NoCheckpoint(_) => "not_a_checkpoint",
+            Self::Unsupported(_) => "unsupported_format",
+            Self::Truncated(_) => "truncated",
+            Self::Corrupt(_) | Self::StorageTooShort { .. } => "corrupt",
+            Self::Checksum(_) => "checksum_mismatch",
+            Self::Limit { .. } => "limit_exceeded",
+            Self::MissingFile { .. } => "missing_file",
+            Self::Ambiguous(_) => "ambiguous_checkpoint",
+            Self::NoSuchFile { .. } => "unknown_file",
+            Self::InFile { source, .. } => source.code(),
+            Self::Spool(_) => "spool_failed",
+        }
+    }
+
+    pub(super) fn in_file(self, name: &str) -> Self {
+        match self {
+            Self::Spool(_) | Self::InFile { .. } | Self::MissingFile { .. } => self,
+            other => Self::InFile { name: name.into(), source: Box::new(other) },
+        }
+    }
+
+    /// For an error of a decoder that was reading `what`.
+    pub(super) fn decoding(what: &str, error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => Self::Truncated(what.into()),
+            _ => Self::Corrupt(format!("{what}: {error}")),
+        }
+    }
+}
+
+pub(super) type Result<T, E = ReadError> = std::result::Result<T, E>;
+
+pub(super) fn corrupt(reason: impl Into<String>) -> ReadError {
+    ReadError::Corrupt(reason.into())
+}
+
+pub(super) fn within(amount: u64, limit: u64, what: &'static str) -> Result<()> {
+    if amount > limit { Err(ReadError::Limit { what, limit }) } else { Ok(()) }
+}

@@ -1,0 +1,122 @@
+//! Reads HDF5, as Chainer's `save_hdf5` writes it. Datasets are decoded into the scratch file a few rows at a time.
+
+use hdf5_pure::{DType, Dataset, Datatype, DatatypeByteOrder, File, Group, Layout, ReadSeekSource};
+
+use super::arrays::{self, Arrays, Writer};
+use super::error::{ReadError, Result, corrupt, within};
+use super::reading::Reading;
+use super::{Region, limits};
+use crate::tensor::{BLOCK, Dtype, Opaque, Value, View, steps};
+
+/// The library decodes whole rows and whole chunks, so these bound its memory.
+const LARGEST_PIECE: u64 = 128 << 20;
+const DEEPEST_GROUP: u64 = 64;
+
+fn broken(error: impl std::fmt::Display) -> ReadError {
+    corrupt(format!("its HDF5 structure cannot be read, so it may be truncated ({error})"))
+}
+
+pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
+    let source = File::from_source(ReadSeekSource::new(file.reader()).map_err(broken)?).map_err(broken)?;
+    if source.superblock().eof_address > file.len() {
+        return Err(ReadError::Truncated("the HDF5 data".into()));
+    }
+    // Links can form cycles; an honest file has no more objects than it has room to describe.
+    let mut walk = Walk { reading, found: Arrays::new(), objects_left: limits::TENSORS.min(file.len() / 16) };
+    walk.group(&source.root(), "", 0)?;
+    let (writer, root) = arrays::arrange(walk.found, reading);
+    reading.finish(if writer == Writer::Chainer { "chainer-hdf5" } else { "hdf5" }, root)
+}
+
+struct Walk<'a, 'r> {
+    reading: &'a mut Reading<'r>,
+    found: Arrays,
+    objects_left: u64,
+}
+
+impl Walk<'_, '_> {
+    fn count(&mut self) -> Result<()> {
+        let over = ReadError::Limit { what: "the number of HDF5 objects, following links,", limit: limits::TENSORS };
+        self.objects_left = self.objects_left.checked_sub(1).ok_or(over)?;
+        Ok(())
+    }
+
+    fn group(&mut self, group: &Group, prefix: &str, depth: u64) -> Result<()> {
+        within(depth, DEEPEST_GROUP, "the depth of HDF5 groups")?;
+        for (name, dataset) in group.iter_datasets().map_err(broken)? {
+            self.count()?;
+            let name = format!("{prefix}{name}");
+            let value = self.dataset(&name, &dataset)?;
+            self.found.push((name, value));
+        }
+        for (name, child) in group.iter_groups().map_err(broken)? {
+            self.count()?;
+            self.group(&child, &format!("{prefix}{name}/"), depth + 1)?;
+        }
+        Ok(())
+    }
+
+    fn dataset(&mut self, name: &str, dataset: &Dataset) -> Result<Value> {
+        let Some((dtype, swap)) = element(dataset)? else {
+            let is_text = matches!(dataset.dtype().map_err(broken)?, DType::String | DType::VariableLengthString);
+            return Ok(if is_text { Value::Text("<text>".into()) } else { Value::Opaque(Opaque::Custom) });
+        };
+        let view = View { swap, ..View::new(0, dtype, dataset.shape().map_err(broken)?) };
+        let chunk = match dataset.layout().map_err(broken)? {
+            Layout::Chunked { chunk_shape, .. } => chunk_shape,
+            // A null dataspace, which is how Chainer writes None.
+            Layout::Contiguous { size: 0, .. } | Layout::Compact { size: 0 } if view.shape.is_empty() => {
+                return Ok(Value::Opaque(Opaque::Uninitialized));
+            }
+            _ => Vec::new(),
+        };
+        let region = self.reading.scratch.reserve(view.len())?;
+        let rows = view.shape.first().copied().unwrap_or(1);
+        if view.len() > 0 {
+            let row = view.len() / rows;
+            within(
+                row.max(View::new(0, dtype, chunk.clone()).len()),
+                LARGEST_PIECE,
+                "the size in bytes of an HDF5 row or chunk",
+            )?;
+            let band = chunk.first().copied().unwrap_or(1).clamp(1, (LARGEST_PIECE / 4 / row).max(1));
+            for part in steps(rows, band * (8 * BLOCK / (band * row)).max(1)) {
+                let bytes = dataset.read_raw_rows(part.start, part.end - part.start).map_err(broken)?;
+                if bytes.len() as u64 != (part.end - part.start) * row {
+                    return Err(corrupt(format!("dataset `{name}` is not of its stated size")));
+                }
+                region.write_at(part.start * row, &bytes)?;
+            }
+        }
+        self.reading.array(name, region, view)
+    }
+}
+
+/// A dataset's element type, and whether it is big-endian.
+fn element(dataset: &Dataset) -> Result<Option<(Dtype, bool)>> {
+    let (code, size, order) = match dataset.datatype().map_err(broken)? {
+        Datatype::FixedPoint { size, byte_order, layout }
+            if layout.bit_offset == 0 && u32::from(layout.bit_precision) == size.saturating_mul(8) =>
+        {
+            (if layout.signed { 'i' } else { 'u' }, size, byte_order)
+        }
+        Datatype::FloatingPoint { size, byte_order, layout } => {
+            match (size, layout.exponent_size, layout.exponent_bias) {
+                (2, 5, 15) | (4, 8, 127) | (8, 11, 1023) => ('f', size, byte_order),
+                _ => return Ok(None),
+            }
+        }
+        Datatype::Enumeration { size: 1, members, .. }
+            if members.iter().map(|member| member.name.as_str()).eq(["FALSE", "TRUE"]) =>
+        {
+            return Ok(Some((Dtype::Bool, false)));
+        }
+        _ => return Ok(None),
+    };
+    let order = match order {
+        DatatypeByteOrder::LittleEndian => '<',
+        DatatypeByteOrder::BigEndian => '>',
+        _ => return Ok(None),
+    };
+    Ok(arrays::view(&format!("{order}{code}{size}"), Vec::new()).map(|view| (view.dtype, view.swap)))
+}

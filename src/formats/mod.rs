@@ -1,0 +1,50 @@
+//! Readers and writers of checkpoint formats.
+//!
+//! A reader is a function from a [`Region`] to a [`Value`] tree. It parses structure only, runs nothing, never
+//! allocates from a declared size, and either describes the whole file or refuses it. A new format is a module here
+//! and a line in `detect`.
+
+mod arrays;
+mod detect;
+mod error;
+mod hdf5;
+pub mod limits;
+mod npz;
+mod paddle;
+mod pickle;
+mod reading;
+mod region;
+mod safetensors;
+mod sharded;
+mod tensorflow;
+#[cfg(test)]
+mod tests;
+mod torch;
+mod upload;
+pub mod write;
+mod zip;
+
+pub use error::ReadError;
+pub use reading::{Checkpoint, Storage};
+pub use region::{Region, Scratch};
+pub use upload::{Opened, Upload, UploadedFile};
+
+/// The names of the formats that are read.
+pub const FORMATS: [&str; 16] = [
+    "torch-zip",
+    "torch-legacy",
+    "torchscript",
+    "torch-zip-sharded",
+    "torch-legacy-sharded",
+    "safetensors",
+    "safetensors-sharded",
+    "tf-bundle",
+    "tensorpack-npz",
+    "chainer-npz",
+    "chainer-hdf5",
+    "npz",
+    "hdf5",
+    "paddle-pickle",
+    "paddle-tar",
+    "pickle",
+];

@@ -1,0 +1,108 @@
+//! A zip archive as named regions. Stored entries stay where they are; deflated ones go to the scratch file.
+
+use std::io::{BufReader, Read};
+
+use indexmap::IndexMap;
+use zip::CompressionMethod;
+use zip::result::ZipError;
+
+use super::error::{ReadError, Result, corrupt, within};
+use super::{Region, Scratch, limits};
+
+pub(super) struct Archive {
+    entries: IndexMap<String, Entry>,
+}
+
+pub(super) struct Entry {
+    pub name: String,
+    stored: Region,
+    size: u64,
+    method: CompressionMethod,
+    /// Absent when zero: PyTorch can be told not to compute it.
+    pub crc32: Option<u32>,
+}
+
+impl Archive {
+    pub fn open(file: &Region, scratch: &Scratch) -> Result<Self> {
+        let tail = file.after(file.len().saturating_sub(66_000)).head(66_000)?;
+        if !tail.windows(22).any(|record| record.starts_with(b"PK\x05\x06")) {
+            return Err(ReadError::Truncated("the zip archive, before its directory".into()));
+        }
+        let broken =
+            |error: ZipError| corrupt(format!("its zip directory cannot be read, so it may be truncated ({error})"));
+        let mut archive = zip::ZipArchive::new(BufReader::with_capacity(512, file.reader())).map_err(broken)?;
+        within(archive.len() as u64, 2 * limits::TENSORS, "the number of zip entries")?;
+        let (mut entries, mut inflated) = (IndexMap::new(), 0u64);
+        for index in 0..archive.len() {
+            let entry = archive.by_index_raw(index).map_err(broken)?;
+            let name = String::from_utf8_lossy(entry.name_raw()).replace('\\', "/");
+            if entry.is_dir() || name.starts_with("__MACOSX/") {
+                continue;
+            }
+            if entry.encrypted() {
+                return Err(ReadError::Unsupported(format!(
+                    "zip entry `{name}` is encrypted; upload it without a password"
+                )));
+            }
+            let start = entry.data_start().ok_or_else(|| corrupt(format!("zip entry `{name}` has no data")))?;
+            let stored = file.slice(start, entry.compressed_size(), format_args!("zip entry `{name}`"))?;
+            let (size, method) = (entry.size(), entry.compression());
+            inflated = inflated.saturating_add(if method == CompressionMethod::STORE { 0 } else { size });
+            let entry =
+                Entry { name: name.clone(), stored, size, method, crc32: Some(entry.crc32()).filter(|&crc| crc != 0) };
+            if let Some(twin) = entries.insert(name, entry) {
+                return Err(corrupt(format!("zip entry `{}` occurs twice", twin.name)));
+            }
+        }
+        if archive.has_duplicate_names() {
+            return Err(corrupt("two zip entries have one name"));
+        }
+        if entries.values().map(|entry| entry.stored.len()).sum::<u64>() > file.len() {
+            return Err(corrupt("zip entries overlap"));
+        }
+        scratch.expect(inflated)?;
+        Ok(Self { entries })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Entry> {
+        self.entries.get(name)
+    }
+}
+
+impl Entry {
+    /// The contents, with the CRC left for the caller to check.
+    pub fn unchecked(&self, scratch: &Scratch) -> Result<Region> {
+        let what = format!("zip entry `{}`", self.name);
+        let contents = match self.method {
+            CompressionMethod::STORE => self.stored.clone(),
+            CompressionMethod::DEFLATE => {
+                let decoder = flate2::read::DeflateDecoder::new(self.stored.reader());
+                scratch.keep(decoder.take(self.size.saturating_add(1)), &what)?
+            }
+            other => {
+                return Err(ReadError::Unsupported(format!("{what} is compressed with {other}; only deflate is read")));
+            }
+        };
+        if contents.len() == self.size {
+            Ok(contents)
+        } else {
+            Err(corrupt(format!("{what} is not of its stated size")))
+        }
+    }
+
+    pub fn contents(&self, scratch: &Scratch) -> Result<Region> {
+        let contents = self.unchecked(scratch)?;
+        if let Some(stated) = self.crc32 {
+            let mut crc = crc32fast::Hasher::new();
+            contents.for_each_block(|block| crc.update(block))?;
+            if crc.finalize() != stated {
+                return Err(ReadError::Checksum(self.name.clone()));
+            }
+        }
+        Ok(contents)
+    }
+}

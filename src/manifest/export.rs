@@ -1,0 +1,309 @@
+//! A download is a plan: literal bytes and tensor ranges, with a length known in advance. Formats differ only in
+//! the plan that they build, so streaming, ranges and casting are written once.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{File, Item, Manifest};
+use crate::cast::{Conversion, Globs, Overflow, Recipe, Target, convert};
+use crate::error::{Error, Result};
+use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
+use crate::tensor::{Digest, Opaque, View, Warning};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Ties {
+    /// Every tied name is present, so that a strict load succeeds.
+    #[default]
+    Keep,
+    /// Only the first name of each tensor.
+    Drop,
+}
+
+/// Which weights to give, and how.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, utoipa::IntoParams, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Download {
+    /// The file format; safetensors by default. `original` is a single-file upload as it came.
+    #[arg(long, env = "STATEHOUSE_FORMAT")]
+    #[param(inline)]
+    pub format: Option<Format>,
+    /// Cast float tensors: fp16, bf16, fp32 or mixed16. `source` undoes a cast made at publish.
+    #[arg(long, env = "STATEHOUSE_DTYPE")]
+    #[param(inline)]
+    pub dtype: Option<Target>,
+    /// A glob of tensors to exempt from the cast. Repeats.
+    #[arg(long, env = "STATEHOUSE_KEEP")]
+    pub keep: Vec<String>,
+    /// What to do when a finite value would become infinite; by default, refuse.
+    #[arg(long, env = "STATEHOUSE_OVERFLOW")]
+    #[param(inline)]
+    pub overflow: Option<Overflow>,
+    /// Only tensors that match this glob, such as `encoder.*`. Repeats.
+    #[arg(long, env = "STATEHOUSE_INCLUDE")]
+    pub include: Vec<String>,
+    /// No tensors that match this glob. Repeats.
+    #[arg(long, env = "STATEHOUSE_EXCLUDE")]
+    pub exclude: Vec<String>,
+    /// Another group of the checkpoint, such as `ema` or `optimizer.state`.
+    #[arg(long, env = "STATEHOUSE_KEY")]
+    pub key: Option<String>,
+    /// `drop` writes tied tensors once.
+    #[arg(long, env = "STATEHOUSE_TIES")]
+    #[param(inline)]
+    pub ties: Option<Ties>,
+}
+
+impl Download {
+    pub fn is_original(&self) -> Result<bool> {
+        let untouched = self.dtype.is_none_or(|dtype| dtype == Target::Source)
+            && self.overflow.is_none()
+            && self.key.is_none()
+            && self.ties.is_none()
+            && self.keep.is_empty()
+            && self.include.is_empty()
+            && self.exclude.is_empty();
+        match self.format == Some(Format::Original) {
+            true if !untouched => {
+                Err(Error::Invalid("`format=original` is the file as it came, and takes no other parameter".into()))
+            }
+            original => Ok(original),
+        }
+    }
+
+    /// The cast that is asked for. What is left unsaid comes from the version's own cast, if the target is the same.
+    pub fn recipe(&self, own: Option<&Recipe>) -> Result<Option<Recipe>> {
+        let own = own.filter(|own| self.dtype.is_none_or(|dtype| dtype == own.dtype));
+        match self.dtype.or(own.map(|own| own.dtype)).filter(|&dtype| dtype != Target::Source) {
+            None if self.keep.is_empty() && self.overflow.is_none() => Ok(None),
+            None => Err(Error::Invalid("`keep` and `overflow` modify a cast, so they need a `dtype`".into())),
+            Some(dtype) => {
+                let keep = own.filter(|_| self.keep.is_empty()).map_or(&self.keep, |own| &own.keep).clone();
+                Ok(Some(Recipe::new(dtype, keep, self.overflow.or(own.map(|own| own.overflow)).unwrap_or_default())))
+            }
+        }
+    }
+}
+
+/// The tensors of a download, before they are laid out.
+pub struct Selected {
+    manifest: Arc<Manifest>,
+    pub format: Format,
+    pub contents: Contents,
+    /// For each tensor of the contents, its index in the manifest and its conversion.
+    pub sources: Vec<(u32, Option<Conversion>)>,
+    pub warnings: Vec<Warning>,
+}
+
+impl Selected {
+    pub fn new(manifest: Arc<Manifest>, download: &Download, recipe: Option<&Recipe>) -> Result<Self> {
+        let group = download.key.as_ref().map(|key| manifest.group(key)).transpose()?;
+        let weights = group.as_ref().unwrap_or(&manifest.weights);
+        let format = download.format.unwrap_or_default();
+        let wanted = Globs::filter(
+            &download.include,
+            &download.exclude,
+            weights.entries.iter().map(|weight| weight.name.as_str()),
+        )?;
+        if !wanted.contains(&true) {
+            return Err(Error::NothingSelected);
+        }
+        let cast =
+            recipe.map(|recipe| manifest.plan_cast(weights, recipe, &wanted, false)).transpose()?.unwrap_or_default();
+        let mut contents =
+            Contents { metadata: manifest.metadata.clone(), modules: weights.modules.clone(), ..Contents::default() };
+        contents.metadata.entry("format".into()).or_insert("pt".into());
+        let mut first_names = IndexMap::<u32, &str>::new();
+        for (weight, _) in weights.entries.iter().zip(wanted).filter(|(_, wanted)| *wanted) {
+            let name = weight.name.clone();
+            match weight.item {
+                Item::Opaque(Opaque::Uninitialized) => contents.uninitialized.push(name),
+                Item::Opaque(kind) => {
+                    return Err(WriteError { name, what: kind.describe().into(), format: format.extension() }.into());
+                }
+                Item::Tensor(id) => match first_names.get_full(&id) {
+                    Some((_, _, first)) if download.ties == Some(Ties::Drop) => {
+                        drop(contents.metadata.insert(name, first.to_string()))
+                    }
+                    Some((index, ..)) => contents.names.push((name, index)),
+                    None => contents.names.push((name, first_names.insert_full(id, &weight.name).0)),
+                },
+            }
+        }
+        let sources: Vec<_> = first_names.keys().map(|id| (*id, cast.conversions.get(id).copied())).collect();
+        contents.tensors.extend(sources.iter().map(|&(id, conversion)| {
+            let tensor = &manifest.tensors[id as usize];
+            let dtype = conversion.map_or(tensor.view.dtype, |conversion| conversion.to);
+            Described {
+                dtype,
+                shape: tensor.view.shape.clone(),
+                len: tensor.view.numel() * dtype.size(),
+                crc32: tensor.crc32,
+            }
+        }));
+        Ok(Self { manifest, format, contents, sources, warnings: cast.warnings })
+    }
+
+    /// Zip formats need each tensor's CRC first. The manifest has it unless the tensor is cast: those are listed
+    /// here, each with its index in the contents and a plan of its values.
+    pub fn lacking_crcs(&self) -> Vec<(usize, Plan)> {
+        let cast =
+            self.sources.iter().enumerate().filter(|(_, (_, conversion))| self.format.is_zip() && conversion.is_some());
+        cast.map(|(index, &(id, conversion))| {
+            let identity = self.manifest.tensors[id as usize].identity(conversion);
+            (index, Plan::new(self.manifest.clone(), vec![self.piece(index)], identity))
+        })
+        .collect()
+    }
+
+    fn piece(&self, index: usize) -> Piece {
+        let (id, conversion) = self.sources[index];
+        Piece::Values(Arc::new(self.manifest.tensors[id as usize].view.clone()), conversion)
+    }
+
+    pub fn plan(&self) -> Result<Plan> {
+        let identities: Vec<Digest> = self
+            .sources
+            .iter()
+            .map(|&(id, conversion)| self.manifest.tensors[id as usize].identity(conversion))
+            .collect();
+        let etag = Digest::of_json(&(write::VERSION, self.format, &self.contents, Digest::of_digests(&identities)));
+        let pieces = self.format.lay_out(&self.contents)?.into_iter().map(|segment| match segment {
+            Segment::Literal(bytes) => Piece::Literal(bytes.into()),
+            Segment::Tensor(index) => self.piece(index),
+        });
+        Ok(Plan::new(self.manifest.clone(), pieces.collect(), etag))
+    }
+
+    /// Splits the tensors, in order, into downloads of about `size` bytes at most.
+    pub fn shards(&self, size: u64) -> Vec<Self> {
+        let (mut shards, mut filled, mut indices) = (Vec::<Self>::new(), 0, HashMap::new());
+        for (name, index) in &self.contents.names {
+            let tensor = &self.contents.tensors[*index];
+            if shards.is_empty() || filled + tensor.len > size {
+                let contents = Contents { metadata: self.contents.metadata.clone(), ..Contents::default() };
+                shards.push(Self {
+                    manifest: self.manifest.clone(),
+                    format: self.format,
+                    contents,
+                    sources: Vec::new(),
+                    warnings: Vec::new(),
+                });
+                (filled, indices) = (0, HashMap::new());
+            }
+            let shard = shards.last_mut().expect("one was just added");
+            let local = *indices.entry(*index).or_insert_with(|| {
+                shard.contents.tensors.push(tensor.clone());
+                shard.sources.push(self.sources[*index]);
+                shard.sources.len() - 1
+            });
+            shard.contents.names.push((name.clone(), local));
+            filled += tensor.len;
+        }
+        shards
+    }
+}
+
+enum Piece {
+    Literal(Bytes),
+    Values(Arc<View>, Option<Conversion>),
+}
+
+impl Piece {
+    /// Its length in elements, and their size in the output.
+    fn measure(&self) -> (u64, u64) {
+        match self {
+            Self::Literal(bytes) => (bytes.len() as u64, 1),
+            Self::Values(view, conversion) => {
+                (view.numel(), conversion.map_or(view.dtype, |conversion| conversion.to).size())
+            }
+        }
+    }
+}
+
+pub struct Plan {
+    pub manifest: Arc<Manifest>,
+    pieces: Vec<Piece>,
+    pub len: u64,
+    /// Equal only for equal bytes.
+    pub etag: Digest,
+}
+
+/// A bounded stretch of a download.
+pub enum Output {
+    Literal(Bytes),
+    Values { view: Arc<View>, elements: Range<u64>, conversion: Option<Conversion>, trim: Range<usize> },
+}
+
+impl Output {
+    /// The bytes to send, given the values of the elements.
+    pub fn render(self, values: Bytes) -> Bytes {
+        match self {
+            Self::Literal(bytes) => bytes,
+            Self::Values { conversion: None, trim, .. } => values.slice(trim),
+            Self::Values { view, conversion: Some(conversion), trim, .. } => {
+                Bytes::from(convert(view.dtype, conversion, &values)).slice(trim)
+            }
+        }
+    }
+}
+
+impl Plan {
+    fn new(manifest: Arc<Manifest>, pieces: Vec<Piece>, etag: Digest) -> Self {
+        Self {
+            manifest,
+            len: pieces.iter().map(Piece::measure).map(|(count, width)| count * width).sum(),
+            pieces,
+            etag,
+        }
+    }
+
+    pub fn of_file(manifest: &Arc<Manifest>, file: &File) -> Self {
+        let pieces = file
+            .extents
+            .iter()
+            .map(|&(storage, offset, len)| Piece::Values(Arc::new(View::bytes(storage, offset, len)), None));
+        Self::new(manifest.clone(), pieces.collect(), file.sha256)
+    }
+
+    pub fn of_bytes(bytes: Vec<u8>) -> Self {
+        let etag = Digest::of(&bytes);
+        Self::new(Arc::default(), vec![Piece::Literal(bytes.into())], etag)
+    }
+
+    /// What makes up a range of the download.
+    pub fn outputs(&self, range: Range<u64>) -> Vec<Output> {
+        let (mut outputs, mut position) = (Vec::new(), 0);
+        for piece in &self.pieces {
+            let (count, width) = piece.measure();
+            let within = |at: u64| at.saturating_sub(position).min(count * width);
+            let (mut start, end) = (within(range.start), within(range.end));
+            position += count * width;
+            match piece {
+                _ if start == end => {}
+                Piece::Literal(bytes) => outputs.push(Output::Literal(bytes.slice(start as usize..end as usize))),
+                Piece::Values(view, conversion) => {
+                    while start < end {
+                        let first = start / width;
+                        let stop = end.min((first / view.step() + 1) * view.step() * width);
+                        let trim = (start - first * width) as usize..(stop - first * width) as usize;
+                        outputs.push(Output::Values {
+                            view: view.clone(),
+                            elements: first..stop.div_ceil(width),
+                            conversion: *conversion,
+                            trim,
+                        });
+                        start = stop;
+                    }
+                }
+            }
+        }
+        outputs
+    }
+}

@@ -1,0 +1,108 @@
+//! A manifest says how to rebuild each uploaded file, and each tensor as a view on a storage. It is immutable, and
+//! freezes every choice made at publish, so better heuristics never change an old version.
+
+mod export;
+mod facts;
+mod inspect;
+mod scan;
+mod weights;
+
+use std::collections::BTreeMap;
+use std::io;
+
+pub use export::{Download, Output, Plan, Selected};
+pub use inspect::{Inspection, Reading, inspect};
+pub use scan::{Scanned, Spooled};
+use serde::{Deserialize, Serialize};
+pub use weights::{Item, Weight, Weights};
+
+use crate::cast::Conversion;
+use crate::normalize::{Naming, Path};
+use crate::tensor::{BLOCK, Digest, Stats, View};
+
+/// The layout of the stored document: zstd-compressed JSON of [`Manifest`].
+pub const FORMAT: i64 = 1;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub storages: Vec<Storage>,
+    pub files: Vec<File>,
+    /// Each distinct view.
+    pub tensors: Vec<Tensor>,
+    /// What a download without `key` gives.
+    pub weights: Weights,
+    /// Everything in the checkpoint, for downloads with `key`; and the `_metadata` records of its state dicts.
+    pub entries: Vec<(Path, Item)>,
+    pub modules: Vec<(Path, serde_json::Value)>,
+    pub naming: Naming,
+    /// A safetensors file's `__metadata__`.
+    pub metadata: BTreeMap<String, String>,
+    /// The digest of the checkpoint's files. It stands for the values of entries that are not decoded.
+    pub opaque: Option<Digest>,
+}
+
+/// A run of bytes, cut into chunks of [`BLOCK`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Storage {
+    pub len: u64,
+    pub chunks: Vec<Digest>,
+}
+
+impl Storage {
+    pub fn chunk_len(&self, index: usize) -> u64 {
+        BLOCK.min(self.len - index as u64 * BLOCK)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct File {
+    pub name: String,
+    pub sha256: Digest,
+    /// Whether it is kept beside the checkpoint, rather than part of it.
+    pub side: bool,
+    /// Its bytes in order, as a storage, an offset and a length.
+    pub extents: Vec<(u32, u64, u64)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tensor {
+    pub view: View,
+    /// The BLAKE3 of the BLAKE3s of each block of its row-major, little-endian values.
+    pub digest: Digest,
+    /// The CRC-32 of those values, for zip formats.
+    pub crc32: u32,
+    pub stats: Stats,
+    /// For a stored cast: what identifies the same cast made on the fly, so that both have one ETag.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Digest>,
+}
+
+impl Tensor {
+    /// Identifies the bytes that this tensor gives after a conversion.
+    pub fn identity(&self, conversion: Option<Conversion>) -> Digest {
+        let own = self.origin.unwrap_or(self.digest);
+        conversion.map_or(own, |conversion| Digest::of_json(&(own, self.view.dtype, conversion)))
+    }
+}
+
+impl Manifest {
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        let mut encoder = zstd::Encoder::new(Vec::new(), 3)?;
+        encoder.include_checksum(true)?;
+        serde_json::to_writer(io::BufWriter::new(&mut encoder), self)?;
+        encoder.finish()
+    }
+
+    pub fn decode(format: i64, body: &[u8]) -> io::Result<Self> {
+        if format != FORMAT {
+            return Err(io::Error::other(format!("a newer release wrote this version, in manifest format {format}")));
+        }
+        Ok(serde_json::from_slice(&zstd::decode_all(body)?)?)
+    }
+
+    /// Roughly its size in memory.
+    pub fn weight(&self) -> u64 {
+        let chunks: usize = self.storages.iter().map(|storage| 64 + 32 * storage.chunks.len()).sum();
+        (1024 + chunks + 320 * self.tensors.len() + 160 * (self.entries.len() + self.weights.entries.len())) as u64
+    }
+}

@@ -1,0 +1,152 @@
+//! A named set of a manifest's tensors: the version's weights, or another group of its checkpoint.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Not;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Manifest, Tensor};
+use crate::cast::{CastError, CastPlan, Recipe, Subject};
+use crate::catalog::WeightsInfo;
+use crate::normalize::{self, NormalizeError, Path, Renamed, is_master_key, norm_layers};
+use crate::tensor::{Digest, Opaque};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Item {
+    /// An index into the manifest's tensors. Tied names have the same.
+    Tensor(u32),
+    Opaque(Opaque),
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Weights {
+    pub key: Option<String>,
+    pub entries: Vec<Weight>,
+    /// The state dict's `_metadata`, renamed with the tensors.
+    pub modules: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Weight {
+    pub name: String,
+    pub item: Item,
+    /// Whether it belongs to a normalization layer.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub norm: bool,
+}
+
+impl Manifest {
+    /// Names some of the entries. The second result reports on the renaming.
+    pub(super) fn name(
+        &self,
+        key: Option<String>,
+        members: Vec<(usize, Path)>,
+    ) -> Result<(Weights, Renamed<Item>), NormalizeError> {
+        let mut renamed = self.naming.apply(members.into_iter().map(|(index, path)| (path, self.entries[index].1)))?;
+        let shape = |item: &Item| self.tensor(*item).map_or(&[][..], |tensor| &tensor.view.shape);
+        let norms =
+            norm_layers(&renamed.named.iter().map(|(name, item)| (name.as_str(), shape(item))).collect::<Vec<_>>());
+        let entries =
+            renamed.named.drain(..).zip(norms).map(|((name, item), norm)| Weight { name, item, norm }).collect();
+        // A wrapper's record comes before that of the module inside it, which takes its place.
+        let modules = self.modules.iter().filter_map(|(path, record)| {
+            let start = key.as_ref().map_or(Some(0), |key| normalize::under_key(&path[..path.len() - 1], key))?;
+            Some((self.naming.module_prefix(&path[start..]), record.clone()))
+        });
+        let modules = modules.collect();
+        Ok((Weights { key, entries, modules }, renamed))
+    }
+
+    /// Everything under a dotted key.
+    pub fn group(&self, key: &str) -> Result<Weights, NormalizeError> {
+        let members = normalize::members(self.entries.iter().map(|(path, _)| path), key)?;
+        Ok(self.name(Some(key.into()), members)?.0)
+    }
+
+    pub fn tensor(&self, item: Item) -> Option<&Tensor> {
+        if let Item::Tensor(index) = item { self.tensors.get(index as usize) } else { None }
+    }
+
+    /// The version's weights that are dense tensors, each with its index.
+    pub fn dense(&self) -> impl Iterator<Item = (&str, u32, &Tensor)> + Clone {
+        self.weights.entries.iter().filter_map(|weight| match weight.item {
+            Item::Tensor(index) => Some((weight.name.as_str(), index, &self.tensors[index as usize])),
+            Item::Opaque(_) => None,
+        })
+    }
+
+    /// The sets of names that are one tensor.
+    pub fn ties(&self) -> Vec<Vec<String>> {
+        let mut names = IndexMap::<u32, Vec<&str>>::new();
+        self.dense().for_each(|(name, index, _)| names.entry(index).or_default().push(name));
+        names
+            .into_values()
+            .filter(|names| names.len() > 1)
+            .map(|names| names.into_iter().map(String::from).collect())
+            .collect()
+    }
+
+    pub fn weights_info(&self) -> WeightsInfo {
+        let (mut dtypes, mut opaque, mut counted, mut parameters) =
+            (BTreeMap::new(), BTreeMap::new(), HashSet::new(), 0);
+        let mut entries: Vec<&Weight> = self.weights.entries.iter().collect();
+        entries.sort_by_key(|weight| &weight.name);
+        let mut hasher = blake3::Hasher::new();
+        let mut field = |bytes: &[u8]| {
+            hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
+        };
+        for weight in entries {
+            match weight.item {
+                Item::Tensor(index) => {
+                    let Tensor { view, digest, .. } = &self.tensors[index as usize];
+                    *dtypes.entry(view.dtype).or_default() += 1;
+                    parameters += if counted.insert(index) { view.numel() } else { 0 };
+                    let shape: Vec<u8> = view.shape.iter().flat_map(|size| size.to_le_bytes()).collect();
+                    [weight.name.as_bytes(), view.dtype.name().as_bytes(), &shape, &digest.0]
+                        .into_iter()
+                        .for_each(&mut field);
+                }
+                Item::Opaque(kind) => {
+                    *opaque.entry(kind).or_default() += 1;
+                    let contents = self.opaque_digest(kind);
+                    [weight.name.as_bytes(), b"OPAQUE", &[], &contents.0].into_iter().for_each(&mut field);
+                }
+            }
+        }
+        let (key, tensors) = (self.weights.key.clone(), dtypes.values().sum());
+        WeightsInfo { key, tensors, parameters, dtypes, digest: Digest(hasher.finalize().into()), opaque }
+    }
+
+    /// Stands for the values of an entry that is not decoded: they are known to be equal only if the files are.
+    pub fn opaque_digest(&self, kind: Opaque) -> Digest {
+        self.opaque.filter(|_| kind != Opaque::Uninitialized).unwrap_or(Digest([0; 32]))
+    }
+
+    /// What a cast does to a set of weights. `wanted` says which of them matter; all do if it is empty.
+    pub fn plan_cast(
+        &self,
+        weights: &Weights,
+        recipe: &Recipe,
+        wanted: &[bool],
+        at_publish: bool,
+    ) -> Result<CastPlan, CastError> {
+        let master = at_publish && weights.key.as_deref().is_some_and(is_master_key);
+        let subjects = weights.entries.iter().enumerate().filter_map(|(position, weight)| {
+            let Item::Tensor(id) = weight.item else { return None };
+            let Tensor { view, stats, .. } = &self.tensors[id as usize];
+            let wanted = wanted.get(position).copied().unwrap_or(true);
+            Some(Subject {
+                name: &weight.name,
+                id,
+                dtype: view.dtype,
+                peak: stats.peak(),
+                norm: weight.norm,
+                master,
+                wanted,
+            })
+        });
+        recipe.plan(&subjects.collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,240 @@
+//! The work of a cast job: stream a source's weights through a back end into a draft, and report what was lost.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use indexmap::IndexMap;
+
+use super::Registry;
+use super::reader::{Decoded, Source};
+use super::writer::{Data, Draft, NewChunk};
+use crate::cast::{Backend, Block, CastPlan, Conversion, Loss};
+use crate::catalog::{CastReport, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
+use crate::error::{Error, Result};
+use crate::manifest::{Item, Manifest, Scanned, Storage};
+use crate::stopwatch::Stopwatch;
+use crate::tensor::{BLOCK, Digest, Dtype, Real, View, steps};
+
+/// A finished cast, not yet committed.
+pub(super) struct Converted {
+    pub manifest: Arc<Manifest>,
+    pub report: CastReport,
+    pub stored_bytes: u64,
+}
+
+/// Bytes of the source that have been read, and in all.
+#[derive(Default)]
+pub struct Progress(AtomicU64, AtomicU64);
+
+impl Progress {
+    pub fn fraction(&self) -> f64 {
+        self.0.load(Relaxed) as f64 / self.1.load(Relaxed).max(1) as f64
+    }
+}
+
+/// Part of the new manifest's tensor at `index`.
+#[derive(Clone, Copy)]
+struct Step {
+    index: usize,
+    from: Dtype,
+    conversion: Option<Conversion>,
+}
+
+impl Registry {
+    pub(super) async fn convert(
+        &self,
+        job: &Job,
+        draft: &Draft,
+        parent: Option<HolderId>,
+        backend: &Arc<Backend>,
+        progress: &Arc<Progress>,
+    ) -> Result<Converted> {
+        let mut stopwatch = Stopwatch::default();
+        let source = self.manifest(job.source.ok_or(Error::JobEnded(job.id))?).await?;
+        let plan = source.plan_cast(&source.weights, &job.cast, &[], job.purpose != Purpose::Conversion)?;
+        let (mut cast, ids) = outline(&source, &plan);
+        let bases = self.bases(&Arc::new(cast.clone()), parent).await;
+        let mut tasks = Vec::new();
+        for (index, id) in ids.iter().enumerate() {
+            let (view, new) = (&source.tensors[*id as usize].view, &cast.tensors[index].view);
+            let (stored, step) = (
+                Source::new(&source, view.clone()),
+                Step { index, from: view.dtype, conversion: plan.conversions.get(id).copied() },
+            );
+            tasks.extend(
+                steps(view.numel(), view.step().max(new.step())).map(|elements| (vec![stored.part(elements)], step)),
+            );
+            progress.1.fetch_add(view.len(), Relaxed);
+        }
+        stopwatch.lap("plan");
+
+        let (shared, counter, micros) = (backend.clone(), progress.clone(), Arc::new(AtomicU64::new(0)));
+        let busy = micros.clone();
+        let batches = self.read(tasks, move |batch| cast_batch(batch, &shared, &counter, &busy)).await?;
+        let mut totals = vec![(Scanned::default(), Loss::default()); ids.len()];
+        let chunks = batches.map_ok(|batch| {
+            let mut chunks = Vec::new();
+            for (step, values, scanned, loss) in batch {
+                let (total, lost) = &mut totals[step.index];
+                for (offset, (block, &hash)) in values.chunks(BLOCK as usize).zip(&scanned.blocks).enumerate() {
+                    let base = bases.as_ref().and_then(|bases| {
+                        bases.chunk(step.index as u32, total.blocks.len() + offset, block.len() as u64)
+                    });
+                    let dtype = Some(step.conversion.map_or(step.from, |conversion| conversion.to));
+                    chunks.push(Ok(NewChunk { hash, dtype, base, data: Data::Memory(values.slice_ref(block)) }));
+                }
+                total.append(&scanned);
+                *lost = lost.merge(loss);
+            }
+            stream::iter(chunks)
+        });
+        let stored_bytes = self.write_chunks(draft.id, chunks.try_flatten().boxed()).await?;
+        for ((tensor, storage), (scanned, _)) in cast.tensors.iter_mut().zip(&mut cast.storages).zip(&totals) {
+            *tensor = crate::manifest::Tensor { origin: tensor.origin, ..scanned.tensor(tensor.view.clone()) };
+            storage.chunks = scanned.blocks.clone();
+        }
+        stopwatch.lap("transfer");
+
+        if job.purpose == Purpose::Replace {
+            self.adopt_side_files(draft, &source, &mut cast).await?;
+        }
+        let manifest = Arc::new(cast);
+        draft.put_manifest(&manifest).await?;
+        if job.purpose == Purpose::Replace {
+            self.verify(&manifest).await?;
+            stopwatch.lap("verify");
+        }
+        stopwatch.laps.push(("cast", micros.load(Relaxed) as f64 / 1000.0));
+        let losses = ids.iter().copied().zip(totals.into_iter().map(|(_, loss)| loss)).collect();
+        Ok(Converted { manifest, report: report(&source, plan, &losses, backend, stopwatch), stored_bytes })
+    }
+
+    async fn adopt_side_files(&self, draft: &Draft, source: &Manifest, cast: &mut Manifest) -> Result<()> {
+        let (first, mut moved) = (cast.storages.len(), HashMap::new());
+        for mut file in source.files.iter().filter(|file| file.side).cloned() {
+            for (storage, ..) in &mut file.extents {
+                *storage = *moved.entry(*storage).or_insert_with(|| {
+                    cast.storages.push(source.storages[*storage as usize].clone());
+                    cast.storages.len() as u32 - 1
+                });
+            }
+            cast.files.push(file);
+        }
+        let hashes: Vec<Digest> =
+            cast.storages[first..].iter().flat_map(|storage| storage.chunks.iter().copied()).collect();
+        let mut tx = self.catalog.begin().await?;
+        let claimed = tx.claim_chunks(draft.id, &hashes, true).await?;
+        tx.commit().await?;
+        hashes.into_iter().find(|hash| !claimed.contains(hash)).map_or(Ok(()), |hash| Err(Error::Damaged(hash)))
+    }
+
+    /// Reads everything back from the store, which checks every hash.
+    async fn verify(&self, manifest: &Arc<Manifest>) -> Result<()> {
+        let mut tasks = Vec::new();
+        for (id, storage) in manifest.storages.iter().enumerate() {
+            let source = Source::new(manifest, View::bytes(id as u32, 0, storage.len));
+            tasks.extend(steps(storage.len, BLOCK).map(|bytes| (vec![source.part(bytes)], ())));
+        }
+        self.read(tasks, |batch| batch.map(|task| task.map(drop)).collect::<Result<()>>()).await?.try_collect().await
+    }
+}
+
+/// The cast's manifest without its hashes, and the source's index for each of its tensors. Each is its own storage.
+fn outline(source: &Manifest, plan: &CastPlan) -> (Manifest, Vec<u32>) {
+    let mut cast = Manifest {
+        weights: source.weights.clone(),
+        naming: source.naming.clone(),
+        metadata: source.metadata.clone(),
+        ..Manifest::default()
+    };
+    let mut indices = IndexMap::new();
+    for weight in &mut cast.weights.entries {
+        let Item::Tensor(id) = &mut weight.item else { continue };
+        *id = *indices.entry(*id).or_insert_with(|| {
+            let (tensor, conversion, index) =
+                (&source.tensors[*id as usize], plan.conversions.get(id).copied(), cast.tensors.len() as u32);
+            let view = View::new(
+                index,
+                conversion.map_or(tensor.view.dtype, |conversion| conversion.to),
+                tensor.view.shape.clone(),
+            );
+            cast.storages.push(Storage { len: view.len(), chunks: Vec::new() });
+            cast.tensors.push(crate::manifest::Tensor {
+                view,
+                origin: Some(tensor.identity(conversion)),
+                ..tensor.clone()
+            });
+            index
+        });
+    }
+    cast.opaque = source.opaque;
+    (cast, indices.into_keys().collect())
+}
+
+fn cast_batch(
+    batch: Decoded<Step>,
+    backend: &Backend,
+    progress: &Progress,
+    micros: &AtomicU64,
+) -> Result<Vec<(Step, Bytes, Scanned, Loss)>> {
+    let tasks: Vec<(Step, Bytes)> =
+        batch.map(|task| task.map(|(step, mut values)| (step, values.remove(0)))).collect::<Result<_>>()?;
+    let blocks: Vec<Block> = tasks
+        .iter()
+        .filter_map(|(step, bytes)| Some(Block { from: step.from, conversion: step.conversion?, bytes }))
+        .collect();
+    let started = Instant::now();
+    let mut results = backend.cast(&blocks)?.into_iter();
+    micros.fetch_add(started.elapsed().as_micros() as u64, Relaxed);
+    let finish = |(step, source): &(Step, Bytes)| {
+        progress.0.fetch_add(source.len() as u64, Relaxed);
+        let (dtype, (values, loss)) = match step.conversion {
+            Some(conversion) => (
+                conversion.to,
+                results.next().map(|(values, loss)| (values.into(), loss)).expect("one result for each block"),
+            ),
+            None => (step.from, (source.clone(), Loss::default())),
+        };
+        (*step, values.clone(), Scanned::of(&values, Some(dtype)), loss)
+    };
+    Ok(tasks.iter().map(finish).collect())
+}
+
+fn report(
+    source: &Manifest,
+    plan: CastPlan,
+    losses: &HashMap<u32, Loss>,
+    backend: &Backend,
+    stopwatch: Stopwatch,
+) -> CastReport {
+    let info = |loss: Loss| LossInfo {
+        max_abs_error: Real(loss.max_abs),
+        relative_l2: Real(loss.relative_l2()),
+        overflowed: loss.overflowed,
+        flushed_to_zero: loss.flushed,
+    };
+    let tensors = source.dense().filter_map(|(name, id, tensor)| {
+        Some(TensorLoss {
+            name: name.into(),
+            from: tensor.view.dtype,
+            to: plan.conversions.get(&id)?.to,
+            loss: info(losses[&id]),
+        })
+    });
+    CastReport {
+        device: backend.device(),
+        backend: backend.name().into(),
+        total: info(losses.values().fold(Loss::default(), |total, loss| total.merge(*loss))),
+        tensors: tensors.collect(),
+        kept: source
+            .dense()
+            .filter_map(|(name, id, _)| Some(KeptTensor { name: name.into(), reason: *plan.kept.get(&id)? }))
+            .collect(),
+        stage_ms: stopwatch.laps.into_iter().map(|(stage, ms)| (stage.into(), ms)).collect(),
+        warnings: plan.warnings,
+    }
+}

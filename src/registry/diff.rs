@@ -1,0 +1,70 @@
+//! Measures a diff. Equal chunks are never read, the rest is streamed, and the measurements are remembered.
+
+use std::io;
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
+
+use super::Registry;
+use super::reader::Source;
+use crate::analysis::Difference;
+use crate::catalog::VersionRef;
+use crate::cpu;
+use crate::diff::{Diff, Pairing, Scope};
+use crate::error::Result;
+use crate::manifest::Manifest;
+use crate::tensor::{Digest, steps};
+
+impl Registry {
+    pub async fn diff(&self, from: &VersionRef, to: &VersionRef, scope: Scope) -> Result<Diff> {
+        let (from, to) = (self.version(from).await?, self.version(to).await?);
+        let (old, new) = tokio::try_join!(self.weights(&from), self.weights(&to))?;
+        let pair =
+            move || Pairing::new(&old, &new, &scope.include, &scope.exclude).map(|pairing| (pairing, old, new, scope));
+        let (pairing, old, new, scope) = cpu::run(pair).await?;
+        let mut measured = Vec::new();
+        if !pairing.to_measure.is_empty() {
+            let describe = |manifest: &Manifest, id: u32| {
+                (manifest.tensors[id as usize].digest, manifest.tensors[id as usize].view.dtype)
+            };
+            let key = Digest::of_json(&(
+                "diff",
+                pairing.to_measure.iter().map(|&(a, b)| (describe(&old, a), describe(&new, b))).collect::<Vec<_>>(),
+            ));
+            let compute =
+                async { Ok(serde_json::to_vec(&self.measure(&old, &new, &pairing).await?).map_err(io::Error::other)?) };
+            measured = serde_json::from_slice(&self.memoized(key, compute).await?).map_err(io::Error::other)?;
+        }
+        Ok(cpu::run(move || Diff::new([&from, &to], [&old, &new], &pairing, &measured, &scope)).await)
+    }
+
+    async fn measure(&self, old: &Arc<Manifest>, new: &Arc<Manifest>, pairing: &Pairing) -> Result<Vec<Difference>> {
+        let mut tasks = Vec::new();
+        for (index, &(a, b)) in pairing.to_measure.iter().enumerate() {
+            let (a, b) = (&old.tensors[a as usize].view, &new.tensors[b as usize].view);
+            let sources = [Source::new(old, a.clone()), Source::new(new, b.clone())];
+            for elements in steps(a.numel(), a.step().max(b.step())) {
+                let parts: Vec<_> = sources.iter().map(|source| source.part(elements.clone())).collect();
+                if a.dtype != b.dtype || parts[0].chunks().is_none_or(|chunks| Some(chunks) != parts[1].chunks()) {
+                    tasks.push((parts, (index, a.dtype, b.dtype)));
+                }
+            }
+        }
+        let mut batches = self
+            .read(tasks, |batch| {
+                batch
+                    .map(|task| {
+                        task.map(|((index, from, to), values)| {
+                            (index, Difference::between(from, &values[0], to, &values[1]))
+                        })
+                    })
+                    .collect::<Result<Vec<_>>>()
+            })
+            .await?;
+        let mut measured = vec![Difference::default(); pairing.to_measure.len()];
+        while let Some(batch) = batches.try_next().await? {
+            batch.into_iter().for_each(|(index, difference)| measured[index] = measured[index].merge(difference));
+        }
+        Ok(measured)
+    }
+}

@@ -1,0 +1,363 @@
+//! Publishing: read and check everything, write the chunks to a draft, then make the version in one transaction.
+//! Every refusal that the upload can earn comes before the first write.
+
+use std::sync::Arc;
+
+use futures_util::stream;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::bases::Bases;
+use super::gates::Candidate;
+use super::writer::{Data, Draft, NewChunk};
+use super::{Options, Publish, Registry, Spooling};
+use crate::cast::Recipe;
+use crate::catalog::*;
+use crate::cpu;
+use crate::error::{Error, Result};
+use crate::formats::Upload;
+use crate::manifest::{Inspection, Item, Manifest, Spooled, inspect};
+use crate::stopwatch::Stopwatch;
+use crate::tensor::{Digest, Opaque, Warning, quoted};
+
+#[derive(Serialize, Deserialize)]
+pub struct Published {
+    pub version: Version,
+    /// False when an earlier publish had made it, and in a dry run.
+    pub created: bool,
+}
+
+/// An upload that has been read and accepted.
+struct Accepted {
+    manifest: Arc<Manifest>,
+    /// The version that it would be.
+    preview: Version,
+    recipe: Option<Recipe>,
+    made_infinite: Vec<String>,
+    fingerprint: Digest,
+    /// Identifies the request, for its idempotency key.
+    request: Digest,
+}
+
+impl Registry {
+    pub async fn publish(&self, publish: &Publish, spooling: Spooling, stopwatch: &mut Stopwatch) -> Result<Published> {
+        let upload = spooling.upload();
+        let Publish { model, options, .. } = publish;
+        options.check()?;
+        // A lone file is the same file under any name.
+        let mut files: Vec<_> = upload
+            .files
+            .iter()
+            .map(|file| (file.sha256, (upload.files.len() > 1).then(|| file.name.clone())))
+            .collect();
+        files.sort();
+        let contents = Digest::of_json(&files);
+        let request = Digest::of_json(&(
+            contents,
+            Options { sha256: Vec::new(), upload: Vec::new(), ..options.clone() },
+            &publish.labels,
+        ));
+        let model_id = self.catalog.read().await?.model_id(model).await?;
+        let replay = match model_id.filter(|_| !options.dry_run) {
+            Some(id) => replayed(&mut self.catalog.read().await?, id, publish, request).await?,
+            None => None,
+        };
+        let mut published = match replay {
+            Some(published) => published,
+            None => self.publish_anew(publish, upload.clone(), (contents, request), model_id, stopwatch).await?,
+        };
+        // Freeing a large file takes a while, and the answer need not wait for it.
+        tokio::task::spawn_blocking(move || drop((upload, spooling)));
+        if let Some(job) = published.version.job.as_ref().map(|job| job.id).filter(|_| options.wait != Some(false)) {
+            published.version = self.await_job(job, &published.version.at()).await?;
+            stopwatch.lap("cast");
+            if let Some(key) = &publish.idempotency_key {
+                self.catalog
+                    .write()
+                    .await?
+                    .put_replay(published.version.keys.model, key, request, json!(published).to_string())
+                    .await?;
+            }
+        }
+        Ok(published)
+    }
+
+    async fn publish_anew(
+        &self,
+        publish: &Publish,
+        upload: Upload,
+        digests: (Digest, Digest),
+        model: Option<ModelId>,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Published> {
+        let parent = self.parent(publish).await?;
+        let inspection = inspect(upload, publish.options.reading()?, self.settings.spool.clone(), stopwatch).await?;
+        let (mut accepted, chunks) = accept(publish, inspection, digests)?;
+        accepted.preview.parent = parent.as_ref().map(|parent| parent.at().to_string());
+        let mut retried = None;
+        if let Some(model) = model {
+            let mut conn = self.catalog.read().await?;
+            retried = conn.retried_version(model, accepted.fingerprint).await?;
+            let mut metrics = retried.as_ref().map_or(&accepted.preview, |version| version).metrics.clone();
+            metrics.extend(publish.labels.metrics.iter().map(|(name, value)| (name.to_string(), *value)));
+            let candidate =
+                Candidate { manifest: &accepted.manifest, made_infinite: &accepted.made_infinite, metrics: &metrics };
+            for alias in publish
+                .options
+                .alias
+                .iter()
+                .filter(|alias| !retried.iter().any(|version| version.aliases.contains(&alias.to_string())))
+            {
+                self.pass_gate(
+                    &mut conn,
+                    (model, &publish.model),
+                    alias,
+                    &candidate,
+                    publish.options.override_reason.as_deref(),
+                )
+                .await?;
+            }
+            if let Some(keys) = retried.as_ref().map(|version| version.keys)
+                && (conn.is_damaged(keys.source).await? || conn.is_damaged(keys.weights).await?)
+            {
+                retried = None;
+            }
+        }
+        if publish.options.dry_run {
+            return Ok(Published { version: accepted.preview, created: false });
+        }
+        if retried.is_some()
+            && let Some(published) = self.commit(publish, &accepted, None).await?
+        {
+            stopwatch.lap("commit");
+            return Ok(published);
+        }
+        let draft = self.draft().await?;
+        let outcome = async {
+            let stored = self.store_upload(&draft, &accepted.manifest, chunks, parent).await?;
+            stopwatch.lap("store");
+            self.commit(publish, &accepted, Some((&draft, stored))).await?.ok_or(Error::LeaseLost)
+        };
+        let outcome = outcome.await;
+        if !outcome.as_ref().is_ok_and(|published| published.version.keys.source == draft.id) {
+            draft.release().await;
+        }
+        stopwatch.lap("commit");
+        outcome
+    }
+
+    async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
+        let mut conn = self.catalog.read().await?;
+        match &publish.options.parent {
+            Some(parent) => conn.version(parent).await?.map(Some).ok_or_else(|| Error::UnknownParent(parent.clone())),
+            None => Ok(conn.version(&VersionRef::new(&publish.model, Reference::Latest)).await?),
+        }
+    }
+
+    /// A parent only saves bytes, so one that has just been deleted is no error.
+    pub(super) async fn bases(&self, child: &Arc<Manifest>, parent: Option<HolderId>) -> Option<Arc<Bases>> {
+        let (child, parent) = (child.clone(), self.manifest(parent?).await.ok()?);
+        Some(Arc::new(cpu::run(move || Bases::new(&child, parent)).await))
+    }
+
+    async fn store_upload(
+        &self,
+        draft: &Draft,
+        manifest: &Arc<Manifest>,
+        chunks: Vec<Spooled>,
+        parent: Option<Version>,
+    ) -> Result<u64> {
+        let bases = self.bases(manifest, parent.map(|parent| parent.keys.source)).await;
+        let mut counts = vec![0; manifest.storages.len()];
+        let chunks = chunks.into_iter().map(|chunk: Spooled| {
+            let index = counts[chunk.storage as usize];
+            counts[chunk.storage as usize] += 1;
+            let base = bases.as_ref().and_then(|bases| bases.chunk(chunk.storage, index, chunk.len()));
+            Ok(NewChunk {
+                hash: manifest.storages[chunk.storage as usize].chunks[index],
+                dtype: chunk.dtype,
+                base,
+                data: Data::Spooled(chunk),
+            })
+        });
+        Ok(tokio::try_join!(self.write_chunks(draft.id, stream::iter(chunks)), draft.put_manifest(manifest))?.0)
+    }
+
+    /// The one transaction. Without a draft it can only confirm a retry, and gives nothing if that no longer is one.
+    async fn commit(
+        &self,
+        publish: &Publish,
+        accepted: &Accepted,
+        draft: Option<(&Draft, u64)>,
+    ) -> Result<Option<Published>> {
+        let Publish { options, labels, actor, .. } = publish;
+        let mut tx = self.catalog.begin().await?;
+        let (model, ticket) = tx.lock_or_create_model(&publish.model).await?;
+        if let Some(published) = replayed(&mut tx, model, publish, accepted.request).await? {
+            return Ok(Some(published));
+        }
+        let retried = tx.retried_version(model, accepted.fingerprint).await?;
+        let created = retried.is_none();
+        let mut version = match (retried, draft) {
+            (None, None) => return Ok(None),
+            (None, Some((draft, stored))) => {
+                insert(&mut tx, model, accepted, (draft, stored), options.purpose()).await?
+            }
+            (Some(version), draft) => {
+                // The draft has repaired the source; the cast is repaired by running it again.
+                if let Some(((draft, _), recipe)) = draft.zip(accepted.recipe.as_ref())
+                    && version.status == Status::Ready
+                    && tx.is_damaged(version.keys.weights).await?
+                {
+                    let source = draft.settle(&mut tx).await?;
+                    let job = tx.create_job(version.keys.id, source, Purpose::Conversion, recipe).await?;
+                    Version { job: tx.job(job).await?, ..version }
+                } else {
+                    version
+                }
+            }
+        };
+        version.step = options.step.or(version.step);
+        version.description = options.description.clone().or(version.description);
+        tx.update_version(&version).await?;
+        for (name, value) in &labels.tags {
+            tx.set_tag(version.keys.id, name, Some(value)).await?;
+        }
+        for (name, value) in &labels.metrics {
+            tx.set_metric(version.keys.id, name.as_str(), *value, true).await?;
+        }
+        let repair = version.job.take();
+        let version = tx.version_by_id(version.keys.id).await?;
+        let mover = Mover { actor: actor.clone(), ticket, override_reason: options.override_reason.clone() };
+        let candidate = Candidate {
+            manifest: &accepted.manifest,
+            made_infinite: &accepted.made_infinite,
+            metrics: &version.metrics,
+        };
+        for alias in &options.alias {
+            if version.status == Status::Ready {
+                self.promote(&mut tx, alias, &version, Cause::Publish, &mover).await?;
+            } else {
+                self.pass_gate(&mut tx, (model, &publish.model), alias, &candidate, mover.override_reason.as_deref())
+                    .await?;
+                tx.defer_alias(version.keys.id, alias, &mover).await?;
+            }
+        }
+        let action = if created { "version.publish" } else { "version.republish" };
+        tx.audit(actor, action, Some(&publish.model), json!({"version": version.version})).await?;
+        let mut version = tx.version_by_id(version.keys.id).await?;
+        version.job = match version.summary.normalization.cast.as_ref().and_then(|cast| cast.job) {
+            Some(job) if version.status == Status::Converting => tx.job(job).await?,
+            _ => repair,
+        };
+        let published = Published { version, created };
+        if let Some(key) = &publish.idempotency_key {
+            tx.put_replay(model, key, accepted.request, json!(published).to_string()).await?;
+        }
+        tx.commit().await?;
+        if published.version.job.is_some() {
+            self.jobs_changed.send_replace(());
+        }
+        Ok(Some(published))
+    }
+}
+
+async fn replayed(conn: &mut Conn, model: ModelId, publish: &Publish, request: Digest) -> Result<Option<Published>> {
+    let Some(key) = &publish.idempotency_key else { return Ok(None) };
+    match conn.replay(model, key).await? {
+        Some((first, _)) if first != request => Err(Error::KeyReused),
+        Some((_, answer)) => Ok(Some(serde_json::from_str(&answer).map_err(std::io::Error::other)?)),
+        None => Ok(None),
+    }
+}
+
+fn accept(
+    publish: &Publish,
+    inspection: Inspection,
+    (contents, request): (Digest, Digest),
+) -> Result<(Accepted, Vec<Spooled>)> {
+    let Inspection { manifest, mut summary, step, mut metrics, chunks, .. } = inspection;
+    let (options, mut made_infinite) = (&publish.options, Vec::new());
+    let recipe = options.recipe()?;
+    let fingerprint =
+        Digest::of_json(&(contents, summary.weights.digest, &summary.weights.key, &recipe, options.purpose()));
+    if let Some((recipe, dtype)) = recipe.as_ref().and_then(|recipe| Some((recipe, recipe.dtype.dtype()?))) {
+        let plan = manifest.plan_cast(&manifest.weights, recipe, &[], true)?;
+        summary.weights.dtypes.clear();
+        for (_, id, tensor) in manifest.dense() {
+            *summary
+                .weights
+                .dtypes
+                .entry(plan.conversions.get(&id).map_or(tensor.view.dtype, |conversion| conversion.to))
+                .or_default() += 1;
+        }
+        summary.warnings.extend(plan.warnings);
+        made_infinite = plan.made_infinite;
+        let Recipe { dtype: target, keep, overflow } = recipe.clone();
+        summary.normalization.cast = Some(CastInfo { dtype, target, keep, overflow, device: None, job: None });
+    }
+    if options.purpose() == Purpose::Replace {
+        let opaque = manifest
+            .weights
+            .entries
+            .iter()
+            .filter(|weight| matches!(weight.item, Item::Opaque(kind) if kind != Opaque::Uninitialized));
+        if let Some(names) = Some(quoted(opaque.map(|weight| &weight.name))).filter(|names| !names.is_empty()) {
+            return Err(Error::OriginalNeeded(names));
+        }
+        if !summary.provenance.groups.is_empty() {
+            let groups = quoted(summary.provenance.groups.iter().map(|group| &group.key));
+            summary
+                .warnings
+                .push(Warning::new("groups_released", format!("`keep_original=false` does not keep {groups}")));
+        }
+    }
+    metrics.extend(publish.labels.metrics.clone());
+    let preview = Version {
+        model: publish.model.clone(),
+        version: 0,
+        status: Status::Ready,
+        created_at: Time::now(),
+        summary,
+        step: options.step.or(step),
+        description: options.description.clone(),
+        metrics: metrics.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        tags: publish.labels.tags.iter().map(|(name, value)| (name.to_string(), value.clone())).collect(),
+        aliases: options.alias.iter().map(ToString::to_string).collect(),
+        parent: None,
+        stored_bytes: 0,
+        job: None,
+        keys: Keys::default(),
+    };
+    Ok((Accepted { manifest: Arc::new(manifest), preview, recipe, made_infinite, fingerprint, request }, chunks))
+}
+
+async fn insert(
+    tx: &mut Conn,
+    model: ModelId,
+    accepted: &Accepted,
+    (draft, stored_bytes): (&Draft, u64),
+    purpose: Purpose,
+) -> Result<Version> {
+    let Accepted { preview, recipe, fingerprint, .. } = accepted;
+    let source = draft.settle(tx).await?;
+    let status = if recipe.is_some() { Status::Converting } else { Status::Ready };
+    let new = NewVersion {
+        model,
+        status,
+        fingerprint: *fingerprint,
+        source,
+        summary: &preview.summary,
+        parent: preview.parent.clone(),
+        stored_bytes,
+    };
+    let id = tx.insert_version(new).await?;
+    for (name, value) in &preview.metrics {
+        tx.set_metric(id, name, *value, true).await?;
+    }
+    let mut version = Version { step: preview.step, ..tx.version_by_id(id).await? };
+    if let Some((cast, recipe)) = version.summary.normalization.cast.as_mut().zip(recipe.as_ref()) {
+        cast.job = Some(tx.create_job(id, source, purpose, recipe).await?);
+    }
+    Ok(version)
+}

@@ -1,0 +1,137 @@
+//! Resumable uploads. Their bytes are chunks in the store, so any replica can continue one, even after a restart.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+
+use super::writer::{Data, NewChunk};
+use super::{Caller, Registry, Spooling};
+use crate::catalog::{Resumable, Time, random_id};
+use crate::cpu;
+use crate::error::{Error, Result};
+use crate::tensor::{BLOCK, Digest};
+
+/// The most that a crash makes a client send again.
+const SAVE_EVERY: u64 = 8 * BLOCK;
+
+impl Registry {
+    pub async fn create_upload(
+        &self,
+        caller: &Caller,
+        name: String,
+        metadata: String,
+        size: u64,
+        expiry: Duration,
+    ) -> Result<Resumable> {
+        let (mut tx, expires_at) = (self.catalog.begin().await?, Time::now() + expiry);
+        let holder = tx.new_holder(expires_at).await?;
+        let upload = Resumable {
+            id: random_id(),
+            holder,
+            owner: caller.id.to_string(),
+            name,
+            metadata,
+            size,
+            received: 0,
+            expires_at,
+        };
+        tx.insert_upload(&upload).await?;
+        tx.commit().await?;
+        Ok(upload)
+    }
+
+    /// An upload, to the token that began it.
+    pub async fn upload(&self, id: &str, caller: &Caller) -> Result<Resumable> {
+        let found = self.catalog.read().await?.upload(id).await?.filter(|upload| upload.owner == caller.id.to_string());
+        found.ok_or_else(|| Error::NotFound { what: "upload", name: id.into() })
+    }
+
+    pub async fn delete_upload(&self, upload: &Resumable) -> Result<()> {
+        Ok(self.catalog.write().await?.set_lease(upload.holder, Time(0)).await.map(drop)?)
+    }
+
+    /// Appends a body. What arrived before it broke off is kept.
+    pub async fn append_upload(
+        &self,
+        mut upload: Resumable,
+        mut body: impl Stream<Item = Result<Bytes>> + Unpin,
+        expiry: Duration,
+    ) -> Result<Resumable> {
+        let mut pending = BytesMut::new();
+        loop {
+            let frame = body.try_next().await;
+            if let Ok(Some(frame)) = &frame {
+                pending.extend_from_slice(frame);
+                if upload.received + pending.len() as u64 > upload.size {
+                    return Err(Error::Invalid(format!(
+                        "the body runs past the upload's length of {} bytes",
+                        upload.size
+                    )));
+                } else if (pending.len() as u64) < SAVE_EVERY {
+                    continue;
+                }
+            }
+            if !pending.is_empty() {
+                self.save(&mut upload, pending.split().freeze(), expiry).await?;
+            }
+            if frame?.is_none() {
+                return Ok(upload);
+            }
+        }
+    }
+
+    async fn save(&self, upload: &mut Resumable, bytes: Bytes, expiry: Duration) -> Result<()> {
+        let (from, to) = (upload.received, upload.received + bytes.len() as u64);
+        let cut = move || {
+            bytes
+                .chunks(BLOCK as usize)
+                .map(|block| NewChunk {
+                    hash: Digest::of(block),
+                    dtype: None,
+                    base: None,
+                    data: Data::Memory(bytes.slice_ref(block)),
+                })
+                .collect()
+        };
+        let chunks: Vec<NewChunk> = cpu::run(cut).await;
+        let parts: Vec<(u64, Digest)> =
+            (from..).step_by(BLOCK as usize).zip(chunks.iter().map(|chunk| chunk.hash)).collect();
+        self.write_chunks(upload.holder, stream::iter(chunks).map(Ok)).await?;
+        let mut tx = self.catalog.begin().await?;
+        upload.expires_at = Time::now() + expiry;
+        tx.renew_lease(upload.holder, upload.expires_at).await?;
+        if !tx.append_to_upload(&upload.id, from, to, &parts).await? {
+            let current = tx
+                .upload(&upload.id)
+                .await?
+                .ok_or_else(|| Error::NotFound { what: "upload", name: upload.id.clone() })?;
+            return Err(Error::UploadOffset { received: current.received, size: current.size });
+        }
+        upload.received = to;
+        Ok(tx.commit().await?)
+    }
+
+    /// Adds a finished upload to a publish. It stays until it expires or is deleted, so the publish can be retried.
+    pub async fn spool_upload(&self, id: &str, caller: &Caller, spooling: &mut Spooling) -> Result<()> {
+        let upload = self.upload(id, caller).await?;
+        if upload.received < upload.size {
+            return Err(Error::UploadOffset { received: upload.received, size: upload.size });
+        }
+        let hashes = self.catalog.read().await?.upload_chunks(id).await?;
+        let locations = self.locate(hashes.clone()).await?;
+        let read = |batch: Vec<Digest>| {
+            let (registry, locations) = (self.clone(), locations.clone());
+            cpu::spawn(async move {
+                let fetched = registry.fetch(&batch, &locations).await?;
+                cpu::run(move || batch.into_iter().map(|hash| fetched.decode(hash)).collect::<Result<Vec<_>>>()).await
+            })
+        };
+        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
+        spooling.add(&upload.name, batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed()).await?;
+        match spooling.upload().files.last().is_some_and(|file| file.region.len() == upload.size) {
+            true => Ok(()),
+            false => Err(Error::NotFound { what: "upload", name: id.into() }),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The value tree that every reader returns: plain values and tensor descriptions, never tensor data.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::View;
+
+#[derive(Debug, Clone, Default)]
+pub enum Value {
+    #[default]
+    Null,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(Arc<str>),
+    Tensor(Arc<View>),
+    Opaque(Opaque),
+    Group(Arc<Group>),
+}
+
+/// An entry that stands where a tensor would, but is not a dense array of values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Opaque {
+    Quantized,
+    Sparse,
+    Nested,
+    ExtraState,
+    /// A tensor subclass, or an array of a type that has no dtype here.
+    Custom,
+    /// A Chainer parameter that has no array yet.
+    Uninitialized,
+    /// One rank's part of a distributed tensor.
+    Shard,
+    /// A shape without values.
+    Meta,
+}
+
+impl Opaque {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Quantized => "quantized",
+            Self::Sparse => "sparse",
+            Self::Nested => "a nested tensor",
+            Self::ExtraState => "extra state",
+            Self::Custom => "of a custom type",
+            Self::Uninitialized => "uninitialized",
+            Self::Shard => "one rank's shard",
+            Self::Meta => "a meta tensor",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Kind {
+    Mapping,
+    List,
+    /// What a pickled module's `state_dict()` would give.
+    Module,
+    /// The attributes of an object of some other class. Its tensors are weights only when asked for by key.
+    Object(Arc<str>),
+}
+
+/// A container. Groups are shared, not copied, so each carries the totals that a walk would otherwise compute.
+#[derive(Debug, Clone)]
+pub struct Group {
+    pub kind: Kind,
+    pub entries: Vec<(Arc<str>, Value)>,
+    /// A state dict's `_metadata`: each submodule's prefix and record.
+    pub modules: Option<Arc<Group>>,
+    /// Tensors and opaque entries at any depth.
+    pub tensors: u64,
+    pub depth: u32,
+}
+
+impl Group {
+    pub fn new(kind: Kind, entries: Vec<(Arc<str>, Value)>) -> Self {
+        let tensors = entries.iter().fold(0u64, |sum, (_, value)| sum.saturating_add(value.tensors()));
+        let depth = entries.iter().filter_map(|(_, value)| value.group()).map(|group| group.depth).max();
+        Self { kind, entries, modules: None, tensors, depth: depth.unwrap_or(0) + 1 }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.iter().find(|(name, _)| &**name == key).map(|(_, value)| value)
+    }
+}
+
+impl Value {
+    pub fn mapping<K: Into<Arc<str>>>(entries: impl IntoIterator<Item = (K, Value)>) -> Self {
+        Group::new(Kind::Mapping, entries.into_iter().map(|(key, value)| (key.into(), value)).collect()).into()
+    }
+
+    pub fn tensors(&self) -> u64 {
+        match self {
+            Self::Tensor(_) | Self::Opaque(_) => 1,
+            Self::Group(group) => group.tensors,
+            _ => 0,
+        }
+    }
+
+    pub fn group(&self) -> Option<&Group> {
+        if let Self::Group(group) = self { Some(group) } else { None }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.group()?.get(key)
+    }
+
+    pub fn entries(&self) -> &[(Arc<str>, Value)] {
+        self.group().map_or(&[], |group| &group.entries)
+    }
+}
+
+impl From<Group> for Value {
+    fn from(group: Group) -> Self {
+        Self::Group(Arc::new(group))
+    }
+}
+
+impl From<View> for Value {
+    fn from(view: View) -> Self {
+        Self::Tensor(Arc::new(view))
+    }
+}
