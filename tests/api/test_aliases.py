@@ -61,7 +61,8 @@ def test_history_lists_every_move_newest_first(server, model, prod):
     server.publish(model, state(), alias="prod")
     ok(server.put(prod, json={"version": 2}))
     ok(server.delete(prod), 204)
-    assert [move["version"] for move in server.items(f"{prod}/history", limit=3)] == [None, 2, 5, 2]
+    moves = [(move["from"], move["to"]) for move in server.items(f"{prod}/history", limit=3)]
+    assert moves == [(2, None), (5, 2), (2, 5), (None, 2)]
 
 
 @pytest.mark.parametrize("alias", ["latest", "3", "v3", "ab" * 20, "-x", "x" * 97])

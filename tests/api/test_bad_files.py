@@ -32,7 +32,7 @@ BAD = {
     "noise": (random.Random(0).randbytes(5000), "format"),
     "another zip": (zipped({"notes.txt": b"hello"}), "zip"),
     "oldest torch format": (oldest_torch_format(), "tar"),
-    "missing storage": (with_entry(ONE, "data/0", None), "data/0"),
+    "missing storage": (with_entry(ONE, "data/0", None), "storage `0` is missing"),
     "short storage": (with_entry(ONE, "data/0", bytes(15)), "storage"),
     "broken pickle": (with_entry(ONE, "data.pkl", b"\x80\x02\xff."), "pickle"),
 }
@@ -40,7 +40,7 @@ BAD = {
 
 @pytest.mark.parametrize(("body", "mention"), BAD.values(), ids=BAD)
 def test_the_refusal_says_what_the_file_is(embedded, model, body, mention):
-    problem(embedded.upload(model, body), 422, mention)
+    problem(embedded.upload(model, body), 422 if body else 400, mention)
     problem(embedded.get(f"/v1/models/{model}"), 404)
 
 

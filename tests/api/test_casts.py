@@ -102,6 +102,11 @@ def test_mixed16_leaves_normalization_layers_in_fp32(casting):
     assert_same(casting(source, dtype="mixed16"), net.state_dict())
 
 
+def test_mixed16_finds_a_layer_norm_that_has_only_a_number_for_a_name(embedded, model):
+    weights = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).state_dict()
+    assert embedded.publish(model, weights, dtype="mixed16")["weights"]["dtypes"] == {"F16": 2, "F32": 2}
+
+
 def test_keep_exempts_tensors_and_whatever_is_tied_to_them(casting):
     shared = randn(4, 2)
     kept = {"embed.weight": shared, "head.weight": shared, "a.bias": randn(2), "b.bias": randn(3)}

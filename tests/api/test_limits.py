@@ -79,7 +79,7 @@ def test_a_length_that_a_pickle_only_declares(embedded, model, opcode):
 
 
 def test_the_size_of_a_safetensors_header(embedded, model, limits):
-    body = struct.pack("<Q", limits["structure_bytes"] + 1) + safetensors_file(b'{"w": {}}', b"")[8:]
+    body = struct.pack("<Q", limits["pickle_bytes"] + 1) + safetensors_file(b'{"w": {}}', b"")[8:]
     problem(embedded.upload(model, body), 422, "header", code="limit_exceeded")
 
 

@@ -100,7 +100,7 @@ def test_the_parent_defaults_to_the_latest_and_can_be_another_model(server, mode
     assert server.publish(model, state(2))["parent"] == f"{model}@2"
     assert server.publish(f"{model}-tuned", state(3), parent=f"{model}@base")["parent"] == f"{model}@1"
     assert_same(server.weights(f"{model}-tuned"), state(3))
-    problem(server.upload(model, state(4), parent=f"{model}@9"), 404, "9")
+    problem(server.upload(model, state(4), parent=f"{model}@9"), 422, f"{model}@9")
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,8 @@ def test_an_upload_that_breaks_off_leaves_nothing(embedded_deployment, model):
     server = embedded_deployment.serve()
     body = saved({"w": randn(3_000_000)})
     with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
-        head = f"PUT /v1/models/{model}/versions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body) + 1}\r\n\r\n"
+        head = f"PUT /v1/models/{model}/versions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(body) + 1}\r\n\r\n"
         connection.sendall(head.encode() + body)
         wait_until(embedded_deployment.spooled, "the upload to be spooled")
     wait_until(lambda: not embedded_deployment.spooled(), "the spool to empty")

@@ -35,6 +35,9 @@ def test_publish_with_the_file_picker_then_download(embedded, model, tmp_path):
         publish = try_out(page, "post", "/v1/models/{model}/versions")
         parameter(publish, "model").fill(model)
         parameter(publish, "dtype").select_option("fp16")
+        content_type = publish.get_by_label("Request content type")
+        offered = content_type.input_value()
+        content_type.select_option("multipart/form-data")
         with page.expect_file_chooser() as chooser:
             publish.locator("input[type=file]").click()
         chooser.value.set_files(tmp_path / "epoch_12.pt")
@@ -51,5 +54,6 @@ def test_publish_with_the_file_picker_then_download(embedded, model, tmp_path):
         assert_same(weights, cast(state(), torch.float16))
 
     assert [file["name"] for file in embedded.version(model)["files"]] == ["epoch_12.pt"]
+    assert offered == "multipart/form-data", "only a form keeps the file's name, and takes several files"
     assert errors == []
     assert [url for url in requested if not url.startswith((embedded.url, "data:", "blob:"))] == []

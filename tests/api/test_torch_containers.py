@@ -47,23 +47,25 @@ def test_a_state_dict_written_by_pickle_itself(embedded, model, protocol):
 
 def test_python_2_strings_stay_bytes_until_their_use_is_known(embedded, model):
     array = np.array([-1.5, 200.25, -3e-9], dtype=np.float32)
-    weights = collections.OrderedDict({"caf\u00e9.weight": randn(2, 2), "mean": array})
-    checkpoint = {"arch": "r\u00e9seau", "blob": b"\xff\xfe", "state_dict": weights}
+    weights = collections.OrderedDict({"caf\u00e9.weight": randn(2, 2)})
+    checkpoint = {"arch": "r\u00e9seau", "blob": b"\xff\xfe", "mean": array, "state_dict": weights}
     body = saved(checkpoint, pickle_module=python2_pickle, **LEGACY)
-    assert np.array_equal(
-        torch.load(io.BytesIO(body), weights_only=False, encoding="latin1")["state_dict"]["mean"], array
-    )
+    assert np.array_equal(torch.load(io.BytesIO(body), weights_only=False, encoding="latin1")["mean"], array)
 
-    version = assert_reads(embedded, model, body, weights | {"mean": torch.from_numpy(array)})
+    version = assert_reads(embedded, model, body, weights)
+    assert_same(embedded.weights(model, key="mean"), {"tensor": torch.from_numpy(array)})
     assert version["provenance"]["values"]["arch"] == "r\u00e9seau"
 
 
 def test_the_rebuild_calls_of_early_pytorch(embedded, model):
     grid = randn(2, 3)
     tensor = Call(torch._utils._rebuild_tensor, grid._typed_storage(), 0, (3, 2), (1, 3))
-    parameter = Call(torch.nn.Parameter, tensor, state=(None, None, None, True, False))
-    body = saved({"tensor": tensor, "parameter": parameter}, **LEGACY)
-    assert_reads(embedded, model, body, {"tensor": grid.t(), "parameter": grid.t()})
+    checkpoint = {
+        "tensor": tensor,
+        "parameter": Call(torch.nn.Parameter, tensor, state=(True, False, None)),
+        "older parameter": Call(torch.nn.Parameter, state=(tensor, None, None, True, False)),
+    }
+    assert_reads(embedded, model, saved(checkpoint, **LEGACY), dict.fromkeys(checkpoint, grid.t()))
 
 
 def test_big_endian_storages_are_swapped(embedded, model):
@@ -86,16 +88,18 @@ def test_a_file_saved_without_checksums_is_accepted(embedded, model):
     assert_reads(embedded, model, body)
 
 
-@pytest.mark.parametrize(("entry", "marker"), [("data/1", b"\x07" * 64), ("data.pkl", b"second")])
+@pytest.mark.parametrize(
+    ("entry", "marker"), [("data/1", b"\x07" * 64), ("data.pkl", b"second")], ids=["storage", "pickle"]
+)
 def test_a_wrong_checksum_is_refused_naming_the_entry(embedded, model, entry, marker):
     body = saved({"first": randn(4), "second": torch.full((64,), 7, dtype=torch.uint8)})
-    problem(embedded.upload(model, body.replace(marker, b"x" + marker[1:])), 422, entry, "CRC")
+    problem(embedded.upload(model, body.replace(marker, b"x" + marker[1:])), 422, entry, code="checksum_mismatch")
 
 
 def test_a_flipped_bit_deep_in_a_large_storage_is_refused(embedded, model):
     body = bytearray(saved({"w": randn(900_000)}))
     body[3_000_000] ^= 1
-    problem(embedded.upload(model, bytes(body)), 422, "data/0", "CRC")
+    problem(embedded.upload(model, bytes(body)), 422, "data/0", code="checksum_mismatch")
 
 
 def with_folder_entries(body):

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pathlib
+import pickletools
 
 import numpy as np
 import pytest
@@ -106,7 +107,8 @@ def test_a_lightning_checkpoint(server, model):
     }
     version = server.publish(model, checkpoint, strip="model")
 
-    assert (version["step"], version["weights"]["key"], version["warnings"]) == (2500, "state_dict", [])
+    assert (version["step"], version["weights"]["key"]) == (2500, "state_dict")
+    assert [warning["code"] for warning in version["warnings"]] == ["unsafe_pickle"]
     assert_same(server.weights(model), state())
     values = version["provenance"]["values"]
     assert (values["hyper_parameters"]["lr"], values["hyper_parameters"]["layers"]) == (0.001, [2, 2])
@@ -175,9 +177,14 @@ def test_a_pickle_that_calls_code_runs_nothing_and_is_flagged(embedded, model, t
     assert not marker.exists()
 
 
-def test_a_call_whose_result_is_thrown_away_is_still_flagged(embedded, model):
+@pytest.mark.parametrize("index", range(1, 5), ids=["protocol", "system", "object", "storage keys"])
+def test_a_discarded_call_is_flagged_in_any_pickle_of_a_legacy_file(embedded, model, index):
     body = saved(state(), _use_new_zipfile_serialization=False)
-    hidden = body[:2] + b"cos\ngetpid\n)R0" + body[2:]
+    stream = io.BytesIO(body)
+    for _ in range(index):
+        list(pickletools.genops(stream))
+    start = stream.tell() + 2
+    hidden = body[:start] + b"cos\ngetpid\n)R0" + body[start:]
     assert_same(torch.load(io.BytesIO(hidden), weights_only=False), state())
     provenance = embedded.publish(model, hidden)["provenance"]
     assert (provenance["globals"], provenance["unsafe_to_load"]) == (["os.getpid"], True)

@@ -1,5 +1,6 @@
 """The binary under test, on a database and an object store of its own."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -87,8 +88,14 @@ class Deployment:
             (self.data_dir / "objects" / key).write_bytes(data)
 
     def spooled(self):
-        """The size of each file in the spool, by name."""
-        return _sizes(self.data_dir / "spool")
+        """The files in the spool, including the nameless ones that a running process holds open."""
+        spool = self.data_dir.resolve() / "spool"
+        running = [process.child.pid for process in self.processes if process.child.poll() is None]
+        held = []
+        for descriptor in (fd for pid in running for fd in Path(f"/proc/{pid}/fd").iterdir()):
+            with contextlib.suppress(FileNotFoundError):
+                held.append(descriptor.readlink())
+        return [*spool.iterdir(), *(path for path in held if path.parent == spool)]
 
     def _next_stem(self):
         return self.home / f"process-{len(self.processes)}"

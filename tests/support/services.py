@@ -54,7 +54,7 @@ def run_postgres():
         subprocess.check_output([prefix / "bin/initdb", *options.split()], **as_user)
         options = f"-D data -h 127.0.0.1 -p {postgres.port} -F -N 300 -c unix_socket_directories="
         process = Process([prefix / "bin/postgres", *options.split()], home / "postgres", **as_user)
-        stack.callback(process.stop, signal.SIGINT)
+        stack.callback(process.stop, signal.SIGQUIT)
         process.wait_until(lambda: "ready to accept connections" in process.log, "Postgres to start")
         yield postgres
 
