@@ -64,6 +64,12 @@ pub fn complete(api: &utoipa::openapi::OpenApi) -> Value {
             let shared = names
                 .filter(|name| !own.iter().any(|parameter| parameter["name"] == *name && parameter["in"] == "path"));
             operation["parameters"] = shared.map(|name| path_parameter(&path, name)).chain(own.clone()).collect();
+            // Swagger UI offers the first type, and only a form sends the files' names.
+            if let Some(types) = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut)
+                && let Some(form) = types.shift_remove("multipart/form-data")
+            {
+                types.shift_insert(0, "multipart/form-data".into(), form);
+            }
             operation["responses"]["4XX"] = problem("Refused. `code` and `detail` say why.");
             operation["responses"]["5XX"] = problem("The server, its database or its store failed, or has no room.");
         }

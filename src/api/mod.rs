@@ -111,7 +111,9 @@ pub fn router(app: App) -> Router {
         Problem::new(
             405,
             "method_not_allowed",
-            format!("this route does not take {method}; `Allow` lists what it does"),
+            format!(
+                "this route does not take {method}, only what `Allow` lists; checkpoints go to /v1/models/MODEL/versions"
+            ),
         )
     };
     let on_panic = |_| {

@@ -55,7 +55,7 @@ impl Conn {
 }
 
 impl Catalog {
-    /// Hands job ids to `handle`, one at a time, until `stop`. It looks for one at each item of `wake`.
+    /// Hands job ids to `handle`, one at a time, until `stop`. It looks for one whenever `wake` wakes its task.
     /// An id whose handler fails, or whose worker is silent for `lease`, is delivered again.
     pub fn consume(
         &self,

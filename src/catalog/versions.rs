@@ -33,6 +33,17 @@ impl Status {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(example = json!({
+    "model": "resnet", "version": 3, "status": "ready", "created_at": "2026-01-15T09:30:00.000Z", "format": "torch-zip",
+    "files": [{"name": "epoch_12.pt", "size": 93_000_000, "sha256": "5f".repeat(32)}], "original_kept": true,
+    "weights": {"key": "state_dict", "tensors": 122, "parameters": 11_689_512, "dtypes": {"I64": 20, "F16": 102}, "digest": "c4".repeat(32)},
+    "normalization": {"stripped": {"module": 122}, "ties": [],
+        "cast": {"dtype": "F16", "target": "fp16", "keep": [], "overflow": "error", "device": "cpu", "job": 7}},
+    "provenance": {"framework": null, "devices": ["cuda:0"], "values": {"epoch": 12, "global_step": 6000},
+        "groups": [{"key": "optimizer", "tensors": 62, "parameters": 11_689_512}], "globals": [], "unsafe_to_load": false, "loss_scalers": {}},
+    "warnings": [], "step": 6000, "description": null, "metrics": {"top1": 0.76}, "tags": {"team": "vision"},
+    "aliases": ["staging"], "parent": "resnet@2", "stored_bytes": 97_000_000
+}))]
 pub struct Version {
     pub model: ModelName,
     /// 0 in a dry run.

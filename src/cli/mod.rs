@@ -1,6 +1,7 @@
 //! The command line. Every flag has a `STATEHOUSE_*` variable, and the flag wins.
 
 mod admin;
+mod check_device;
 mod serve;
 mod storage;
 
@@ -51,6 +52,8 @@ enum Command {
     Fsck(storage::Storage),
     /// Create, list and revoke tokens
     Token(admin::Tokens),
+    /// Check the torch back end against the native one, and time both
+    CheckDevice(check_device::CheckDevice),
     /// Print the OpenAPI document
     Openapi,
 }
@@ -94,6 +97,7 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Gc(gc) => gc.run(cli.json).await?,
         Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
         Command::Token(tokens) => tokens.run(cli.json).await?,
+        Command::CheckDevice(check) => check.run(cli.json)?,
         Command::Openapi => println!("{:#}", crate::api::openapi()),
     }
     Ok(ExitCode::SUCCESS)

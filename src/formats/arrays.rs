@@ -43,7 +43,18 @@ pub(super) fn arrange(arrays: Arrays, reading: &mut Reading) -> (Writer, Value) 
     let any = |test: fn(&str) -> bool| arrays.iter().any(|(name, _)| test(name));
     if any(|name| name.starts_with("updater/model:")) {
         (Writer::Chainer, chainer_snapshot(arrays, reading))
-    } else if any(|name| name.ends_with(":0") || name.starts_with("optimizer/vars/")) {
+    } else if any(|name| name.starts_with("model:")) && any(|name| name.starts_with("optimizer:")) {
+        // An updater saved without its trainer.
+        (
+            Writer::Chainer,
+            chainer_snapshot(
+                arrays.into_iter().map(|(name, value)| (format!("updater/{name}"), value)).collect(),
+                reading,
+            ),
+        )
+    } else if any(|name| name == "t") && any(|name| name == "epoch") && any(|name| name.ends_with("/t")) {
+        (Writer::Chainer, Value::mapping([("optimizer", Value::mapping(arrays))]))
+    } else if any(|name| name.ends_with(":0") || name.starts_with("model_weights/") || name.contains("/vars/")) {
         (Writer::TensorFlow, tensorflow(arrays, reading))
     } else if any(|name| matches!(name.rsplit('/').next(), Some("W" | "avg_mean"))) {
         (Writer::Chainer, Value::mapping(arrays))
@@ -119,6 +130,8 @@ pub(super) fn tensorflow(arrays: Arrays, reading: &mut Reading) -> Value {
         // Keras 3 may file a model's own variables under the optimizer that trains them.
         let is_state = name.contains("/.OPTIMIZER_SLOT/")
             || name.contains("keras_api/metrics/")
+            || (name.starts_with("metrics/") && name.contains("/vars/"))
+            || leaf == "_state_var"
             || is_slot
             || (in_optimizer && !segments.contains(&"_trainable_variables"));
         match () {

@@ -47,9 +47,10 @@ impl Container {
         match self {
             Self::Zip => {
                 let archive = Archive::open(file, reading.scratch)?;
-                match torch::folder(&archive) {
-                    Some(folder) => torch::read_zip(&archive, &folder, reading),
-                    None => npz::read(&archive, reading),
+                match (torch::folder(&archive), archive.get("model.weights.h5")) {
+                    (Some(folder), _) => torch::read_zip(&archive, &folder, reading),
+                    (None, Some(keras)) => hdf5::read(&keras.contents(reading.scratch)?, reading),
+                    (None, None) => npz::read(&archive, reading),
                 }
             }
             Self::Gzip => {
@@ -88,6 +89,7 @@ fn impostor(head: &[u8]) -> ReadError {
         _ if is_text && text.starts_with('<') => "an HTML page, probably an error or a login page",
         _ if is_text && text.starts_with(['{', '[']) => "a JSON document, perhaps an error page",
         [b'G', b'G', b'U', b'F', ..] => "a GGUF model",
+        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "a TensorFlow Lite model",
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'B', b'Z', b'h', ..] | [b'7', b'z', 0xbc, ..] => {
             "a compressed archive that must be unpacked first"
         }

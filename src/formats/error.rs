@@ -38,6 +38,8 @@ pub enum ReadError {
     NoSuchFile { name: String, files: Vec<String> },
     #[error("`{name}`: {source}")]
     InFile { name: String, source: Box<ReadError> },
+    #[error("in `{key:.200}`: {source}")]
+    InEntry { key: String, source: Box<ReadError> },
     /// The spool failed, which is no fault of the file.
     #[error("the spool failed: {0}")]
     Spool(#[from] std::io::Error),
@@ -57,7 +59,7 @@ impl ReadError {
             Self::MissingFile { .. } => "missing_file",
             Self::Ambiguous(_) => "ambiguous_checkpoint",
             Self::NoSuchFile { .. } => "unknown_file",
-            Self::InFile { source, .. } => source.code(),
+            Self::InFile { source, .. } | Self::InEntry { source, .. } => source.code(),
             Self::Spool(_) => "spool_failed",
         }
     }
@@ -66,6 +68,16 @@ impl ReadError {
         match self {
             Self::Spool(_) | Self::InFile { .. } | Self::MissingFile { .. } => self,
             other => Self::InFile { name: name.into(), source: Box::new(other) },
+        }
+    }
+
+    /// Names the innermost entry that a fault belongs to.
+    pub(super) fn in_entry(self, key: &str) -> Self {
+        match self {
+            Self::Corrupt(_) | Self::StorageTooShort { .. } => {
+                Self::InEntry { key: key.into(), source: Box::new(self) }
+            }
+            other => other,
         }
     }
 

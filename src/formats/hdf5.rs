@@ -13,7 +13,12 @@ const LARGEST_PIECE: u64 = 128 << 20;
 const DEEPEST_GROUP: u64 = 64;
 
 fn broken(error: impl std::fmt::Display) -> ReadError {
-    corrupt(format!("its HDF5 structure cannot be read, so it may be truncated ({error})"))
+    match error.to_string() {
+        reason if reason.contains("version") || reason.contains("nsupported") => ReadError::Unsupported(format!(
+            "this HDF5 file uses a feature that is not read, or is corrupt ({reason}); save it with h5py's default `libver` and gzip"
+        )),
+        reason => corrupt(format!("its HDF5 structure cannot be read, so it may be truncated ({reason})")),
+    }
 }
 
 pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {

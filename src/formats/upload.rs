@@ -86,7 +86,10 @@ impl Upload {
                 Err(ReadError::InFile { source, .. }) if !is_damaged_checkpoint(&source, containers[index]) => {}
                 Err(ReadError::Spool(error)) => return Err(error.into()),
                 outcome => {
-                    let is_optimizer = outcome.as_ref().is_ok_and(|found| found.root.get("param_groups").is_some());
+                    let is_optimizer = outcome.as_ref().is_ok_and(|found| {
+                        found.root.get("param_groups").is_some()
+                            || matches!(found.root.entries(), [(key, _)] if &**key == "optimizer")
+                    });
                     candidates.push((index, is_optimizer || is_training_file(&file.name), outcome));
                 }
             }

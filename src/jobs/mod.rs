@@ -80,6 +80,8 @@ async fn consume(
         tokio::time::timeout(POLL, changes.changed()).await.ok();
         Some(((), changes))
     });
+    // The queue polls this once each time it is woken, so it must end pending, with its waker set.
+    let wake = wake.filter(|()| std::future::ready(false));
     let pause = stop.child_token();
     let shared = (registry.clone(), worker.clone(), backend.clone(), pause.clone());
     let handle = move |job: i64| {

@@ -150,10 +150,18 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     if facts.provenance.unsafe_to_load {
         let globals = quoted(&facts.provenance.globals);
         let message = format!(
-            "the original is unsafe for `torch.load` or `pickle.load`, which would run {globals}; nothing was run here, and the other download formats are safe"
+            "the original is unsafe for `torch.load` or `pickle.load`, which would import and call {globals}; nothing was run here, and the other download formats are safe"
         );
         warnings.push(Warning::new("unsafe_pickle", message));
     }
+    let unused = manifest
+        .naming
+        .strip
+        .iter()
+        .filter(|prefix| !prefix.split('.').any(|segment| renamed.stripped.contains_key(segment)));
+    warnings.extend(
+        unused.map(|prefix| Warning::new("strip_unused", format!("no name starts with the segment `{prefix}`"))),
+    );
     manifest.weights = weights;
     manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
 

@@ -1,6 +1,6 @@
 //! Finds the tensors of normalization layers, which `mixed16` leaves as they are.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 /// Running statistics in PyTorch, TensorFlow, Chainer and Paddle. Their siblings are the same layer's.
 const STATISTICS: [&str; 8] =
@@ -10,13 +10,22 @@ const STATISTICS: [&str; 8] =
 pub fn norm_layers(tensors: &[(&str, &[u64])]) -> Vec<bool> {
     let parts: Vec<(&str, &str)> = tensors.iter().map(|(name, _)| layer_and_leaf(name)).collect();
     let leaves: HashSet<(&str, &str)> = parts.iter().copied().collect();
-    let by_structure: HashSet<&str> = (parts.iter())
+    let mut by_structure: HashSet<&str> = (parts.iter())
         .filter(|&&(layer, leaf)| STATISTICS.contains(&leaf) || (leaf == "gamma" && leaves.contains(&(layer, "beta"))))
         .map(|&(layer, _)| layer)
         .collect();
+    // Whatever it is called, a layer with a vector for its weight, and a bias of that shape, scales and shifts.
+    let shapes: HashMap<(&str, &str), &[u64]> =
+        parts.iter().copied().zip(tensors.iter().map(|(_, shape)| *shape)).collect();
+    by_structure.extend(shapes.iter().filter_map(|(&(layer, leaf), shape)| {
+        (leaf == "weight" && shape.len() == 1 && shapes.get(&(layer, "bias")) == Some(shape)).then_some(layer)
+    }));
     let belongs = |(&(layer, leaf), (_, shape)): (&(&str, &str), &(&str, &[u64]))| {
         let is_vector = shape.iter().filter(|&&size| size > 1).count() <= 1;
-        let own_name = layer.rsplit(['.', '/']).find(|segment| segment.parse::<u32>().is_err()).unwrap_or(leaf);
+        let own_name = layer
+            .rsplit(['.', '/'])
+            .find(|segment| segment.parse::<u32>().is_err() && *segment != "vars")
+            .unwrap_or(leaf);
         // A layer norm over several axes has weights of that shape; a projection inside an adaptive norm does not count.
         let is_affine = is_vector || layer.ends_with(own_name) && !own_name.to_lowercase().contains("linear");
         (by_structure.contains(layer) && (is_vector || matches!(leaf, "gamma" | "beta")))
@@ -71,6 +80,9 @@ mod tests {
             ("layer_with_weights-1/gamma", vector, true),
             ("layer_with_weights-1/beta", vector, true),
             ("block.gamma", vector, false),
+            ("head.1.weight", vector, true),
+            ("head.1.bias", vector, true),
+            ("layers/batch_normalization_1/vars/0", vector, true),
         ];
         let tensors: Vec<_> = cases.iter().map(|&(name, shape, _)| (name, shape)).collect();
         for ((name, _, expected), found) in cases.iter().zip(norm_layers(&tensors)) {

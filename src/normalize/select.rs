@@ -33,7 +33,16 @@ fn is_training_key(key: &str) -> bool {
 }
 
 fn is_training_state(key: &str, group: &Group) -> bool {
-    is_training_key(key) || group.get("param_groups").is_some()
+    is_training_key(key) || is_optimizer(group)
+}
+
+/// PyTorch's optimizers have `param_groups`. Paddle's hold accumulators named after their parameters.
+fn is_optimizer(group: &Group) -> bool {
+    let accumulators =
+        ["_moment1_0", "_moment2_0", "_moment_0", "_velocity_0", "_pow_acc_0", "_mean_square_0", "_momentum_0"];
+    let first = group.entries.iter().find(|(_, value)| matches!(value, Value::Tensor(_)));
+    group.get("param_groups").is_some()
+        || first.is_some_and(|(key, _)| key.contains('.') && accumulators.iter().any(|end| key.ends_with(end)))
 }
 
 /// Chooses the weights: those under `key` if it is given, else by the rules.
@@ -73,7 +82,7 @@ pub fn select(root: &Value, flat: &Flattened, key: Option<&str>) -> Result<Selec
 }
 
 fn by_rules(root: &Group) -> (Option<String>, Vec<(usize, Path)>) {
-    if root.get("param_groups").is_some() {
+    if is_optimizer(root) {
         return (None, Vec::new());
     }
     let (mut group, mut first, mut path) = (root, 0, Path::new());

@@ -99,7 +99,8 @@ fn assuming_finite(values: &[f64]) -> Stats {
         min: Real(low.into_iter().fold(first, f64::min)),
         max: Real(high.into_iter().fold(first, f64::max)),
         mean: Real(first + sum / count),
-        m2: Real((squares.iter().sum::<f64>() - sum * (sum / count)).max(0.0)),
+        // Squares of the very largest doubles overflow, and then the spread is unknown.
+        m2: Real((squares.iter().sum::<f64>() - sum * (sum / count)).clamp(0.0, f64::INFINITY)),
         zeros: values.iter().filter(|&&x| x == 0.0).count() as u64,
         nan: 0,
         inf: 0,

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::globals::is_plain_data;
 use super::graph::{Call, Data, Item, Node, Pickle};
 use crate::formats::error::{Result, within};
 use crate::formats::limits;
@@ -13,7 +12,6 @@ use crate::tensor::{Group, Kind, Opaque, Value};
 
 /// Plain values are only ever shown, and in brief, so no more of a list's are kept.
 const LIST_VALUES: usize = 1000;
-const MAX_GLOBALS: usize = 200;
 
 pub struct Converter<'a, 'r> {
     pub pickle: &'a Pickle,
@@ -30,14 +28,8 @@ pub struct Converter<'a, 'r> {
 
 impl<'a, 'r> Converter<'a, 'r> {
     pub fn new(pickle: &'a Pickle, reading: &'a mut Reading<'r>, torch: TorchFile<'a>) -> Self {
-        let mut has_torch = false;
-        for node in &pickle.nodes {
-            let Node::Global(name) = node else { continue };
-            has_torch |= name.starts_with("torch._utils._rebuild_");
-            if !is_plain_data(name) && reading.found.globals.len() < MAX_GLOBALS {
-                reading.found.globals.insert(name.to_string());
-            }
-        }
+        pickle.note_globals(&mut reading.found.globals);
+        let has_torch = pickle.globals().any(|name| name.starts_with("torch._utils._rebuild_"));
         Self { pickle, reading, torch, paddle: false, has_torch, done: HashMap::new(), depth: 0, work: 0 }
     }
 
@@ -121,7 +113,8 @@ impl<'a, 'r> Converter<'a, 'r> {
         self.spend(pairs.len())?;
         let mut entries = Vec::with_capacity(pairs.len());
         for &(key, value) in pairs {
-            let (key, value) = (self.key(key)?, self.value(value)?);
+            let key = self.key(key)?;
+            let value = self.value(value).map_err(|error| error.in_entry(&key))?;
             let is_object =
                 value.tensors() > 0 && value.group().is_some_and(|group| matches!(group.kind, Kind::Object(_)));
             // Entries of a state dict that are not tensors, but that a strict load needs.
@@ -167,6 +160,9 @@ impl<'a, 'r> Converter<'a, 'r> {
                 &[inner],
             ) if call.items.is_empty() => {
                 return self.value(inner);
+            }
+            ("torch.device", &[kind, Item::Int(index)]) => {
+                return Ok(text(&format!("{}:{index}", pickle.text(kind).unwrap_or_default())));
             }
             ("_codecs.encode", _) => return Ok(text("<bytes>")),
             _ => {}

@@ -1,6 +1,24 @@
 //! Which of a pickle's globals only build plain data. Any other would run code in a real unpickler.
 
+use std::collections::BTreeSet;
+
+use super::{Node, Pickle};
 use crate::tensor::Dtype;
+
+const MAX_LISTED: usize = 200;
+
+impl Pickle {
+    pub fn globals(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().filter_map(|node| if let Node::Global(name) = node { Some(&**name) } else { None })
+    }
+
+    /// Lists the globals outside plain data, whether or not their results are used.
+    pub fn note_globals(&self, listed: &mut BTreeSet<String>) {
+        for name in self.globals().filter(|name| !is_plain_data(name)) {
+            listed.extend((listed.len() < MAX_LISTED).then(|| name.into()));
+        }
+    }
+}
 
 /// One spelling for the names that moved between Python 2 and 3, and between numpy 1 and 2.
 pub fn canonical(module: &str, name: &str) -> String {
@@ -12,7 +30,7 @@ pub fn canonical(module: &str, name: &str) -> String {
     }
 }
 
-pub fn is_plain_data(global: &str) -> bool {
+fn is_plain_data(global: &str) -> bool {
     let (module, name) = global.rsplit_once('.').unwrap_or_default();
     let among = |names: &str| names.split(' ').any(|known| known == name);
     match module {

@@ -1,5 +1,6 @@
 //! Reads a TensorBundle: an `.index` table that describes tensors in one or more `.data-*` files.
 
+mod graph;
 mod slices;
 mod table;
 
@@ -119,7 +120,7 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
     // The pieces of partitioned variables lie under keys that start with NUL.
     let keys: Vec<Vec<u8>> =
         bundle.entries.keys().filter(|key| key.first().is_some_and(|&byte| byte != 0)).cloned().collect();
-    let mut found = Vec::new();
+    let (mut found, mut paths) = (Vec::new(), graph::model_paths(&bundle)?);
     for key in keys {
         let name = String::from_utf8_lossy(&key).into_owned();
         let entry = bundle.entry(&key, &name)?;
@@ -137,7 +138,10 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
                 Value::Opaque(if matches!(entry.dtype, 11..=13 | 15 | 16) { Opaque::Quantized } else { Opaque::Custom })
             }
         };
-        found.push((name, value));
+        // Beside variables, the object graph saves the contents of tables and iterators.
+        if !name.contains("/.ATTRIBUTES/") || name.ends_with("/VARIABLE_VALUE") {
+            found.push((paths.remove(&name).unwrap_or(name), value));
+        }
     }
     let root = arrays::tensorflow(found, reading);
     reading.finish("tf-bundle", root)

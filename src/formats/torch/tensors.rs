@@ -23,24 +23,42 @@ impl StorageId {
     }
 
     pub fn parse(pickle: &Pickle, id: Item) -> Option<Self> {
+        // Protocol 0 can only write an id as text: `('storage', <class 'torch.FloatStorage'>, '0', 'cpu', 4)`.
+        if let Some(text) = pickle.text(id) {
+            let fields: Vec<&str> = text.split(", ").map(|field| field.trim_matches(['(', ')', '\'', '>'])).collect();
+            let (["storage", class, key, device, count] | ["storage", class, key, device, count, "None"]) = fields[..]
+            else {
+                return None;
+            };
+            return Self::new(class, key.into(), device, count.parse().ok()?, 0);
+        }
         let &[_, class, key, device, count, ref rest @ ..] =
             pickle.list(id).filter(|_| pickle.is_tagged(id, "storage"))?
         else {
             return None;
         };
-        let class = pickle.global(class)?.rsplit('.').next()?.strip_suffix("Storage")?;
+        let start = match rest.first().and_then(|&view| pickle.list(view)) {
+            Some(view) => view.get(1)?.size()?,
+            None => 0,
+        };
+        Self::new(
+            pickle.global(class)?,
+            Self::key(pickle, key)?,
+            &pickle.text(device).unwrap_or_default(),
+            count.size()?,
+            start,
+        )
+    }
+
+    fn new(class: &str, key: String, device: &str, count: u64, start: u64) -> Option<Self> {
+        let class = class.rsplit('.').next()?.strip_suffix("Storage")?;
         let dtype = Dtype::find(|dtype| dtype.torch_storage() == Some(class));
         let width = match class {
             "QInt32" => 4,
             "Untyped" | "_Untyped" | "QInt8" | "QUInt8" | "QUInt4x2" | "QUInt2x4" => 1,
             _ => dtype?.size(),
         };
-        let start = match rest.first().and_then(|&view| pickle.list(view)) {
-            Some(view) => view.get(1)?.size()?,
-            None => 0,
-        };
-        let device = pickle.text(device).unwrap_or_default().chars().take(32).collect();
-        Some(Self { key: Self::key(pickle, key)?, dtype, width, count: count.size()?, device, start })
+        Some(Self { key, dtype, width, count, device: format!("{device:.32}"), start })
     }
 }
 
