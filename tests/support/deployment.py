@@ -34,9 +34,9 @@ def statehouse(*arguments, env=None, **options):
 class Server(Process, Client):
     """A running `statehouse serve`, and a client of it."""
 
-    def __init__(self, deployment, flags, stem, env):
+    def __init__(self, deployment, flags, stem, env, **popen):
         command = [binary(), "serve", "--listen", "127.0.0.1:0", *deployment.flags, *flags]
-        Process.__init__(self, command, stem, env=env)
+        Process.__init__(self, command, stem, env=env, **popen)
         deployment.processes.append(self)
         ready = self.wait_until(lambda: re.search(r"listening on (http://\S+)\n", self.output), "the server to listen")
         Client.__init__(self, ready[1])
@@ -58,9 +58,9 @@ class Deployment:
             self.flags += ["--database-url", postgres.url(self.name), "--store-url", f"s3://{BUCKET}/{self.name}"]
             self.env = s3.env
 
-    def serve(self, *flags, env=None):
+    def serve(self, *flags, env=None, **popen):
         """Start a server and wait until it listens."""
-        return Server(self, flags, self._next_stem(), environment(self.env | (env or {})))
+        return Server(self, flags, self._next_stem(), environment(self.env | (env or {})), **popen)
 
     def spawn(self, subcommand, *flags, env=None):
         """Start a long-running subcommand, such as `worker`."""
