@@ -1,0 +1,182 @@
+"""Collection frees what nothing needs, and only that."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+from support.checkpoints import assert_same, randn, state
+from support.client import ok, version_path
+from support.operations import MIB, Exchange, collect, delta_chunks, fsck, noise, numbers, packs, succeeded
+
+
+def delete(server, model, ref):
+    ok(server.delete(version_path(model, ref)), 204)
+
+
+def retain(server, model, **retention):
+    ok(server.patch(f"/v1/models/{model}", json={"retention": retention}))
+
+
+def test_garbage_is_foreseen_then_trashed_then_deleted(deployment):
+    server, kept = deployment.serve(), {"w": noise(50_000)}
+    server.publish("kept", kept)
+    needed = packs(deployment)
+    server.publish("gone", {"other": noise(200_000, seed=1)})
+    delete(server, "gone", 1)
+    everything, stats = packs(deployment), server.json("/v1/stats")
+    garbage = sum(everything.values()) - sum(needed.values())
+
+    foreseen = collect(server, dry_run=True, grace=0)
+    assert foreseen["freed_bytes"] == garbage > 200_000
+    assert (packs(deployment), server.json("/v1/stats")) == (everything, stats)
+
+    trashed = collect(server)
+    assert (trashed["chunks"], trashed["freed_bytes"], trashed["trash_bytes"]) == (foreseen["chunks"], 0, garbage)
+    assert packs(deployment) == everything
+
+    freed = json.loads(succeeded(deployment.run("gc", "--grace", "0", "--json")))
+    assert (freed["freed_bytes"], freed["trash_bytes"]) == (garbage, 0)
+    assert packs(deployment) == needed
+    assert_same(server.weights("kept"), kept)
+
+
+def test_a_pack_is_rewritten_once_it_is_mostly_dead(deployment):
+    server = deployment.serve()
+    parts = {name: noise(100_000, seed) for seed, name in enumerate("abcde")}
+    for names in ("abcde", "abcd", "a"):
+        server.publish(names, {name: parts[name] for name in names})
+
+    delete(server, "abcde", 1)
+    assert collect(server, grace=0)["rewritten_packs"] == 0
+    assert sum(packs(deployment).values()) > 500_000
+    delete(server, "abcd", 1)
+    assert collect(server, grace=0)["rewritten_packs"] >= 1
+    assert sum(packs(deployment).values()) == server.json("/v1/stats")["stored_bytes"] < 105_000
+    assert_same(server.weights("a"), {"a": parts["a"]})
+    assert fsck(server)["ok"]
+
+
+def test_the_base_of_a_delta_outlives_its_version_but_not_the_delta(deployment, model):
+    server, parent = deployment.serve(), randn(50_000)
+    child = parent + 1e-5 * randn(50_000, seed=1)
+    for weights in (parent, child):
+        server.publish(model, {"w": weights})
+    delete(server, model, 1)
+    collect(server, grace=0)
+    assert delta_chunks(deployment) > 0
+    assert_same(server.weights(model), {"w": child})
+    delete(server, model, 2)
+    collect(server, grace=0)
+    assert packs(deployment) == {}
+
+
+@pytest.mark.parametrize(
+    ("retention", "kept"),
+    [
+        ({"keep_last": 2}, [1, 5, 6]),
+        ({"keep_last": 9}, [1, 2, 3, 4, 5, 6]),
+        ({"keep_best": 2, "metric": "val_loss"}, [1, 2, 4, 6]),
+        ({"keep_last": 2, "keep_best": 1, "metric": "top1"}, [1, 3, 5, 6]),
+        ({"keep_best": 1, "metric": "val_los"}, [1, 2, 3, 4, 5, 6]),
+    ],
+    ids=["last", "fewer", "lowest", "highest", "mistyped"],
+)
+def test_retention_keeps_the_last_the_best_and_the_aliased(server, model, retention, kept):
+    losses, accuracies = [0.9, 0.2, "NaN", 0.1, 0.5, 0.6], [0.1, 0.2, 0.9, 0.3, 0.4, 0.5]
+    for number, (loss, top1) in enumerate(zip(losses, accuracies, strict=True), 1):
+        labels = {"metric.val_loss": loss, "metric.top1": top1, "alias": ["prod"] if number == 1 else []}
+        server.publish(model, {"w": randn(4, seed=number)}, **labels)
+    retain(server, model, **retention)
+    doomed = {f"{model}@{number}" for number in range(1, 7) if number not in kept}
+
+    assert {name for name in collect(server, dry_run=True)["versions"] if name.startswith(model)} == doomed
+    assert len(numbers(server, model)) == 6
+    assert {name for name in collect(server)["versions"] if name.startswith(model)} == doomed
+    assert numbers(server, model) == kept
+    causes = [entry["detail"].get("cause") for entry in server.items("/v1/audit", model=model)]
+    assert causes.count("retention") == len(doomed)
+
+
+def test_a_waiting_cast_keeps_its_version_and_its_source(embedded_deployment, model):
+    server = embedded_deployment.serve("--workers", "0")
+    ok(server.upload(model, {"w": randn(1000)}, dtype="fp16", wait=False), 202)
+    server.publish(model, state(1))
+    retain(server, model, keep_last=1)
+    assert collect(server, grace=0)["versions"] == []
+    embedded_deployment.spawn("worker", "--device", "cpu")
+    server.wait_until(lambda: server.version(model, 1)["status"] == "ready", "the cast")
+    assert_same(server.weights(model, 1), {"w": randn(1000).half()})
+
+
+def test_only_a_sweep_finds_objects_without_a_row(deployment, model):
+    server = deployment.serve()
+    server.publish(model, state())
+    needed = packs(deployment)
+    deployment.write_object("packs/" + "f" * 32, bytes(5000))
+    deployment.write_object("notes.txt", b"not a pack")
+
+    assert collect(server, grace=0)["objects"] == 0
+    assert collect(server, grace=0, sweep=True, dry_run=True)["orphans"] == 1
+    assert collect(server, sweep=True)["trash_bytes"] == 5000
+    assert collect(server, grace=0)["freed_bytes"] == 5000
+    assert packs(deployment) == needed | {"notes.txt": 10}
+    assert_same(server.weights(model), state())
+
+
+def test_collection_runs_by_itself(embedded_deployment, model):
+    server = embedded_deployment.serve("--gc-interval", "100ms", "--gc-grace", "0")
+    for seed in range(2):
+        server.publish(model, {"w": noise(100_000, seed)})
+    retain(server, model, keep_last=1)
+    server.wait_until(lambda: server.json("/v1/stats")["stored_bytes"] < 110_000, "a collection")
+    assert numbers(server, model) == [2]
+    assert server.json("/v1/audit", limit=1)["items"][0]["actor"] == "collector"
+
+
+def test_publishes_revive_garbage_while_two_servers_collect_it(deployment):
+    servers, done = [deployment.serve(), deployment.serve()], threading.Event()
+    pool = [noise(20_000, seed) for seed in range(3)]
+
+    def churn(server, model):
+        for turn in range(8):
+            weights = {"shared": pool[turn % 3], "own": noise(50_000, f"{model}{turn}")}
+            number = server.publish(model, weights)["version"]
+            if turn:
+                delete(server, model, number - 1)
+            assert_same(server.weights(model, number), weights)
+
+    def keep_collecting(server):
+        freed = 0
+        while not done.is_set():
+            freed += collect(server, grace=0)["freed_bytes"]
+        return freed
+
+    with ThreadPoolExecutor(4) as threads:
+        collectors = [threads.submit(keep_collecting, server) for server in servers]
+        try:
+            list(threads.map(churn, servers, "ab"))
+        finally:
+            done.set()
+        assert sum(collector.result() for collector in collectors) > 0
+    assert fsck(servers[0])["ok"]
+
+
+def test_a_running_download_outlives_a_rewrite_and_then_its_version(embedded_deployment):
+    """The download is far longer than what the server reads ahead, and its tail lies in a pack that dies."""
+    server = embedded_deployment.serve("--threads", "1")
+    weights = {"body": noise(32 * MIB), "tail": noise(100_000, seed=1)}
+    server.publish("first", {"tail": weights["tail"], "dead": noise(500_000, seed=2)})
+    server.publish("second", safetensors.torch.save(weights))
+    path = f"{version_path('second')}/download"
+
+    running = Exchange(server, "GET", path).getresponse()
+    delete(server, "first", 1)
+    assert collect(server, grace=0)["rewritten_packs"] == 1
+    assert_same(safetensors.torch.load(running.read()), weights)
+
+    running = Exchange(server, "GET", path).getresponse()
+    delete(server, "second", 1)
+    assert collect(server)["trash_bytes"] > 32 * MIB
+    assert_same(safetensors.torch.load(running.read()), weights)
