@@ -11,6 +11,8 @@ mod cpu;
 mod diff;
 mod error;
 mod formats;
+#[cfg(test)]
+mod fuzz;
 mod jobs;
 mod manifest;
 mod normalize;

@@ -1,7 +1,7 @@
 //! Reads metric records from a request: records proper, or a training log with a field per metric.
 //! `json_log` and `csv_log` only cut their text into rows; what a row means is decided here, once.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -13,7 +13,7 @@ use crate::tensor::Real;
 
 const MAX_RECORDS: usize = 2_000_000;
 const MAX_NAMES: usize = 10_000;
-const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "epoch"];
+const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "iter"];
 
 #[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
 #[schema(example = json!({"name": "loss", "value": 0.42, "count": 32, "step": 100, "rank": 0}))]
@@ -45,13 +45,20 @@ pub(super) enum Cell {
 /// A row's fields that are not empty.
 pub(super) type Row = Vec<(String, Cell)>;
 
+type Key = (Arc<str>, Result<(i64, i64), usize>);
+
 #[derive(Default)]
 pub struct Log {
     /// By name, step and rank, or by position without a step. A later record replaces an earlier one.
-    records: IndexMap<(Arc<str>, Result<(i64, i64), usize>), Record>,
+    records: IndexMap<Key, Record>,
     pub names: HashSet<Arc<str>>,
-    /// Fields that hold text, such as a time stamp, and so are no metrics.
-    pub ignored: BTreeSet<String>,
+    /// Fields that hold text, such as a time stamp, and so are no metrics; each with its first value.
+    pub ignored: BTreeMap<String, String>,
+    /// How many values a different, later one with the same name, step and rank replaced.
+    pub replaced: usize,
+    by_epoch: bool,
+    used_epoch: bool,
+    repeats: bool,
 }
 
 impl Log {
@@ -60,13 +67,23 @@ impl Log {
             line: 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() as u64,
             reason: "the log is not UTF-8 text; save it as UTF-8".into(),
         })?;
-        let (text, mut log) = (text.trim_start_matches('\u{feff}'), Self::default());
-        let visit = |row| log.add(row);
-        if text.trim_start().starts_with(['[', '{']) {
-            json_log::rows(text, visit)
-        } else {
-            csv_log::rows(text, visit)
-        }?;
+        let text = text.trim_start_matches('\u{feff}');
+        let read = |by_epoch| {
+            let mut log = Self { by_epoch, ..Self::default() };
+            let visit = |row| log.add(row);
+            let outcome = if text.trim_start().starts_with(['[', '{']) {
+                json_log::rows(text, visit)
+            } else {
+                csv_log::rows(text, visit)
+            };
+            (log, outcome)
+        };
+        // Epochs stand in for steps only if all are whole and none repeats. Otherwise `epoch` is a metric like any other.
+        let (mut log, mut outcome) = read(true);
+        if log.used_epoch && (outcome.is_err() || log.repeats) {
+            (log, outcome) = read(false);
+        }
+        outcome?;
         match log.records.is_empty() {
             true => Err(LogError { line: 1, reason: "no metric was found; send records with a `name` and a `value`, or a log with a numeric column per metric".into() }),
             false => Ok(log),
@@ -80,18 +97,18 @@ impl Log {
     fn add(&mut self, mut row: Row) -> Result<(), String> {
         let position = |row: &Row, name: &str| row.iter().position(|(field, _)| field.eq_ignore_ascii_case(name));
         let take = |row: &mut Row, name: &str| position(row, name).map(|index| row.remove(index));
-        // A fractional epoch orders nothing exactly, and stays a metric.
-        let is_step =
-            |name: &&str| position(&row, name).is_some_and(|index| *name != "epoch" || whole(&row[index]).is_ok());
-        let step = STEP_FIELDS
-            .into_iter()
-            .find(is_step)
-            .and_then(|name| take(&mut row, name))
-            .as_ref()
-            .map(whole)
-            .transpose()?;
+        let mut step = STEP_FIELDS.into_iter().find_map(|name| take(&mut row, name)).as_ref().map(whole).transpose()?;
+        if self.by_epoch
+            && step.is_none()
+            && let Some(epoch) = take(&mut row, "epoch")
+        {
+            self.used_epoch = true;
+            step = Some(whole(&epoch)?);
+        }
         let rank = take(&mut row, "rank").as_ref().map(whole).transpose()?.unwrap_or(0);
-        let is_record = position(&row, "name").is_some() && (position(&row, "value").is_some() || row.len() <= 2);
+        let is_record = position(&row, "name").is_some()
+            && (position(&row, "value").is_some()
+                || row.iter().all(|(field, cell)| matches!(cell, Cell::Text(_)) || field == "count"));
         if !is_record {
             if position(&row, "value").is_some()
                 && row.iter().all(|(field, _)| ["value", "count"].contains(&field.to_lowercase().as_str()))
@@ -100,14 +117,17 @@ impl Log {
             }
             for (name, cell) in row {
                 match cell {
-                    Cell::Number(_) if self.ignored.contains(&name) => {
-                        return Err(format!("`{name}` is a number here, and text on an earlier line"));
+                    Cell::Number(_) if let Some(text) = self.ignored.get(&name) => {
+                        return Err(format!("`{name}` is a number here, but {text:?} on an earlier line"));
                     }
                     Cell::Number(value) => self.push(&name, value, 1.0, step, rank)?,
                     Cell::Text(text) if self.names.contains(name.as_str()) || looks_numeric(&text) => {
                         return Err(not_a_number(&name, &text));
                     }
-                    Cell::Text(_) => self.ignored.extend((self.ignored.len() < MAX_NAMES).then_some(name)),
+                    Cell::Text(text) => self.ignored.extend(
+                        (self.ignored.len() < MAX_NAMES && !self.ignored.contains_key(&name))
+                            .then(|| (name, format!("{text:.60}"))),
+                    ),
                 }
             }
             return Ok(());
@@ -138,7 +158,9 @@ impl Log {
         };
         self.names.insert(name.clone());
         let key = (name.clone(), step.map(|step| (step, rank)).ok_or(self.records.len()));
-        self.records.insert(key, Record { name, value: Real(value), count, step, rank });
+        let earlier = self.records.insert(key, Record { name, value: Real(value), count, step, rank });
+        self.repeats |= earlier.is_some();
+        self.replaced += usize::from(earlier.is_some_and(|earlier| earlier.value.0.to_bits() != value.to_bits()));
         match self.records.len() <= MAX_RECORDS && self.names.len() <= MAX_NAMES {
             true => Ok(()),
             false => Err(format!("the log is over the limit of {MAX_RECORDS} values, or of {MAX_NAMES} metrics")),

@@ -25,14 +25,16 @@ pub use access::{AuditEntry, Scope, Token};
 pub use aliases::{AliasMove, Cause, Gate, MetricCheck, Mover};
 pub use chunks::{HolderId, Location};
 pub use documents::*;
+use futures_util::future::BoxFuture;
 pub use jobs::{Claim, Job, JobStatus, Purpose, Worker};
 pub use models::{Goal, Model, ModelId, Retention, Totals};
 pub use names::{AliasName, Label, ModelName, Reference, Sort, VersionRef};
 pub use sql::Conn;
 use sql::sql;
+use sqlx::pool::PoolConnectionMetadata;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{PgPool, Result, SqlitePool};
+use sqlx::{PgConnection, PgPool, Result, SqlitePool};
 pub use time::Time;
 pub use uploads::Resumable;
 pub use versions::{Filter, Keys, NewVersion, Status, Version, VersionId};
@@ -47,6 +49,13 @@ pub enum Catalog {
     },
 }
 
+/// A process that vanishes inside a transaction would otherwise hold its model's lock until TCP gives up.
+fn limit_idling(conn: &mut PgConnection, _: PoolConnectionMetadata) -> BoxFuture<'_, Result<()>> {
+    Box::pin(
+        async move { sqlx::query("SET idle_in_transaction_session_timeout = '20s'").execute(conn).await.map(drop) },
+    )
+}
+
 pub struct Instance {
     pub id: String,
     /// Whether an object store has been given the id.
@@ -56,8 +65,12 @@ pub struct Instance {
 
 impl Catalog {
     pub async fn postgres(url: &str) -> Result<Self> {
-        let pool =
-            PgPoolOptions::new().max_connections(16).acquire_timeout(Duration::from_secs(10)).connect(url).await?;
+        let pool = PgPoolOptions::new()
+            .max_connections(16)
+            .acquire_timeout(Duration::from_secs(10))
+            .after_connect(limit_idling)
+            .connect(url)
+            .await?;
         sqlx::migrate!("migrations/postgres").run(&pool).await?;
         let mut queue = apalis_postgres::PostgresStorage::migrations();
         queue.create_schema("apalis");

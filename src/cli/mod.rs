@@ -8,7 +8,7 @@ mod storage;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
 /// A model checkpoint registry that understands what it stores
@@ -58,9 +58,19 @@ enum Command {
     Openapi,
 }
 
+/// Lets every switch's variable be `1` or `yes`, as well as `true`.
+fn with_lenient_switches(command: clap::Command) -> clap::Command {
+    let lenient = |arg: clap::Arg| match arg.get_action() {
+        clap::ArgAction::SetTrue => arg.value_parser(clap::builder::BoolishValueParser::new()),
+        _ => arg,
+    };
+    command.mut_args(lenient).mut_subcommands(with_lenient_switches)
+}
+
 /// Runs the `statehouse` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&with_lenient_switches(Cli::command()).get_matches())
+        .unwrap_or_else(|error| error.exit());
     let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(&cli.log))
         .with_writer(std::io::stderr)

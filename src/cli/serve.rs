@@ -27,10 +27,10 @@ pub struct Serve {
     #[arg(long, env = "STATEHOUSE_LISTEN", default_value = "127.0.0.1:8080")]
     listen: String,
     /// Require a token on every route but the health checks and the API's description
-    #[arg(long, env = "STATEHOUSE_AUTH", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "STATEHOUSE_AUTH")]
     auth: bool,
     /// Listen beyond loopback without --auth, which lets anyone who can connect do anything
-    #[arg(long, env = "STATEHOUSE_ALLOW_UNAUTHENTICATED", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "STATEHOUSE_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,
     /// Another host name that an open loopback server answers to, as behind a proxy; repeats
     #[arg(long, env = "STATEHOUSE_ALLOW_HOST", value_delimiter = ',')]
@@ -96,16 +96,17 @@ impl Serve {
     }
 
     pub async fn run(self) -> anyhow::Result<()> {
-        let listener =
-            TcpListener::bind(&self.listen).await.with_context(|| format!("cannot listen on {}", self.listen))?;
-        let address: SocketAddr = listener.local_addr()?;
-        let is_local = address.ip().is_loopback();
+        let cannot_listen = || format!("cannot listen on {}", self.listen);
+        let addresses: Vec<SocketAddr> =
+            tokio::net::lookup_host(&self.listen).await.with_context(cannot_listen)?.collect();
+        let is_local = addresses.iter().all(|address| address.ip().is_loopback());
         ensure!(
             is_local || self.auth || self.allow_unauthenticated,
             "{} is reachable from other machines: pass --auth, or --allow-unauthenticated to let anyone in",
             self.listen
         );
         let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
+        let listener = TcpListener::bind(addresses.as_slice()).await.with_context(cannot_listen)?;
         let (registry, stop, tasks) =
             (self.worker.storage.open(self.job_wait).await?, on_signal()?, TaskTracker::new());
         // Workers outlast the requests that wait for them.
@@ -135,7 +136,7 @@ impl Serve {
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.stall_timeout).max_buf_size(1 << 20);
         let connections = GracefulShutdown::new();
-        println!("listening on http://{address}");
+        println!("listening on http://{}", listener.local_addr()?);
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
             let Ok((socket, _)) =
                 accepted.inspect_err(|error| tracing::warn!(%error, "a connection could not be accepted"))

@@ -22,6 +22,8 @@ pub struct Imported {
     pub metrics: Vec<String>,
     /// Fields that hold text, and so were left out.
     pub ignored: Vec<String>,
+    /// Values that a different one for the same name, step and rank replaced, further down the same log.
+    pub replaced: usize,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -112,7 +114,7 @@ impl Registry {
         let (mut names, ignored): (Vec<String>, _) =
             (log.names.iter().map(ToString::to_string).collect(), std::mem::take(&mut log.ignored));
         names.sort();
-        let records = log.into_records();
+        let (replaced, records) = (log.replaced, log.into_records());
         // A job may well use one key for its publish and its log.
         let key = key.map(|key| format!("metrics\n{key}"));
         let (mut tx, model, _) = self.lock(&at.model).await?;
@@ -130,7 +132,8 @@ impl Registry {
         for name in &names {
             refresh_last(&mut tx, version, name).await?;
         }
-        let imported = Imported { records: records.len(), metrics: names, ignored: ignored.into_iter().collect() };
+        let imported =
+            Imported { records: records.len(), metrics: names, ignored: ignored.into_keys().collect(), replaced };
         if let Some(key) = &key {
             tx.put_replay(model, key, request, json!(imported).to_string()).await?;
         }

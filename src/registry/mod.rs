@@ -127,7 +127,7 @@ impl Registry {
                 Default::default(),
                 Default::default(),
             ),
-            pack_slots: Arc::new(Semaphore::new((2 * cpu::threads()).clamp(4, 32))),
+            pack_slots: Arc::new(Semaphore::new((cpu::threads() + 1).clamp(3, 32))),
             jobs_changed: watch::Sender::new(()),
         })))
     }

@@ -15,6 +15,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use crate::error::{Error, Result};
 use crate::formats::limits::FILES as MAX_FILES;
 use crate::formats::{Region, Upload, UploadedFile};
+use crate::store::ensure_room;
 use crate::tensor::Digest;
 
 const STRIDE: usize = 2 << 20;
@@ -60,9 +61,7 @@ impl Spool {
         let mut spooling =
             Spooling { spool: self.clone(), _slot: self.slot()?, file, len: 0, reserved: 0, files: Vec::new() };
         spooling.reserve(size.unwrap_or(0))?;
-        if size.unwrap_or(0) > fs4::available_space(&self.folder)? {
-            return Err(Error::Full("the upload is larger than the free space of the spool's disk".into()));
-        }
+        ensure_room(&self.folder, size.unwrap_or(0))?;
         Ok(spooling)
     }
 }
@@ -121,6 +120,7 @@ impl Spooling {
                 }
             }
             self.reserve(self.len + len as u64)?;
+            ensure_room(&self.spool.folder, len as u64)?;
             let (mut hasher, shared) = (finished(hashing).await?, frames.clone());
             hashing = spawn_blocking(move || {
                 shared.iter().for_each(|frame| hasher.update(frame));

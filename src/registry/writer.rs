@@ -98,7 +98,8 @@ impl Registry {
                 && let Some(chunk) = chunks.try_next().await?
             {
                 if seen.insert(chunk.hash) {
-                    bytes += chunk.data.len();
+                    // Plain bytes that wait in memory take as much room again as their pack.
+                    bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
                     batch.push(chunk);
                 }
             }

@@ -52,12 +52,17 @@ pub fn diff(diff: &Diff, style: Style) -> String {
             .chain([Cell::Name(note(tensor))])
             .collect()
     });
-    let modules = diff.modules.iter().filter(|_| diff.tensors.len() > MODULES).take(MODULES).map(|module| {
-        [Cell::name(&module.name), Cell::word(format!("{} of {}", module.changed, module.tensors))]
-            .into_iter()
-            .chain(numbers(Some(module.size)))
-            .collect()
-    });
+    let modules = diff
+        .modules
+        .iter()
+        .filter(|_| diff.tensors.len() > MODULES && diff.modules.iter().any(|module| module.tensors > 1))
+        .take(MODULES)
+        .map(|module| {
+            [Cell::name(&module.name), Cell::word(format!("{} of {}", module.changed, module.tensors))]
+                .into_iter()
+                .chain(numbers(Some(module.size)))
+                .collect()
+        });
     let metrics = diff.metrics.iter().map(|(name, change)| {
         vec![Cell::name(name), Cell::Number(change.from), Cell::Number(change.to), Cell::Number(change.delta)]
     });

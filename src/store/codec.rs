@@ -71,3 +71,46 @@ pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Vec
     }
     Ok(plain)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{seeded, weights};
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn any_chunk_comes_back_and_damage_never_panics(
+            dtype in prop::sample::select(Dtype::ALL),
+            base in prop::collection::vec(prop_oneof![Just(0), Just(0xff), Just(0x80), any::<u8>()], 0..6000),
+            edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..300),
+            (damage, flip) in (any::<prop::sample::Index>(), 1..=255u8),
+        ) {
+            let base = &base[..base.len() / 16 * 16];
+            let mut plain = base.to_vec();
+            edits.iter().filter(|_| !base.is_empty()).for_each(|(at, byte)| plain[at.index(base.len())] = *byte);
+            for (dtype, base) in [(None, None), (Some(dtype), None), (Some(dtype), Some(base))] {
+                let mut encoded = encode(&plain, dtype, base).unwrap().bytes.to_vec();
+                prop_assert_eq!(&decode(&encoded, plain.len(), base).unwrap(), &plain);
+                let at = damage.index(encoded.len());
+                encoded[at] ^= flip;
+                for broken in [&encoded[..], &encoded[..at]] {
+                    prop_assert!(decode(broken, plain.len(), base).map_or(true, |bytes| bytes.len() == plain.len()));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_delta_is_kept_only_where_it_saves() {
+        let base = weights(1, 20_000, 0.0);
+        let alone = encode(&base, Some(Dtype::F32), None).unwrap().bytes.len();
+        assert!(alone < base.len() * 87 / 100, "{alone}");
+        let tuned = encode(&weights(1, 20_000, 1e-5), Some(Dtype::F32), Some(&base)).unwrap();
+        assert!(tuned.is_delta && tuned.bytes.len() < base.len() / 2, "{}", tuned.bytes.len());
+        assert!(!encode(&weights(2, 20_000, 0.0), Some(Dtype::F32), Some(&base)).unwrap().is_delta);
+    }
+}

@@ -5,4 +5,4 @@ mod delta;
 mod objects;
 mod planes;
 
-pub use objects::Store;
+pub use objects::{Store, ensure_room};

@@ -1,6 +1,8 @@
 //! The object store: a local folder, S3, Google Cloud Storage or Azure. A write that returns is durable.
 
+use std::io;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,16 +22,38 @@ const INSTANCE: &str = "instance";
 const PACKS: &str = "packs";
 
 #[derive(Clone)]
-pub struct Store(Arc<dyn ObjectStore>);
+pub struct Store {
+    objects: Arc<dyn ObjectStore>,
+    /// Set for a local store.
+    folder: Option<PathBuf>,
+}
+
+/// Refuses a write that would leave a disk so full that the database could not even record a deletion.
+pub fn ensure_room(folder: &std::path::Path, bytes: u64) -> io::Result<()> {
+    let disk = fs4::statvfs(folder)?;
+    let headroom = (disk.total_space() / 8).min(64 << 20);
+    if disk.available_space() < bytes.saturating_add(headroom) {
+        Err(io::ErrorKind::StorageFull.into())
+    } else {
+        Ok(())
+    }
+}
+
+fn local_error(error: io::Error) -> Error {
+    Error::Generic { store: "local", source: error.into() }
+}
 
 impl Store {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
-        Self(objects)
+        Self { objects, folder: None }
     }
 
     pub fn local(folder: &std::path::Path) -> anyhow::Result<Self> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
+        Ok(Self {
+            objects: Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)),
+            folder: Some(folder.into()),
+        })
     }
 
     /// Credentials come from each cloud's usual variables. Without them the client would ask the machine's metadata
@@ -74,7 +98,7 @@ impl Store {
             }
             other => bail!("`{other}://` is not a kind of store; use s3://, gs://, az:// or file://"),
         };
-        Ok(Self(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
+        Ok(Self::new(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
     }
 
     fn pack(key: &str) -> Path {
@@ -82,21 +106,33 @@ impl Store {
     }
 
     pub async fn put(&self, key: &str, chunks: impl IntoIterator<Item = Bytes>) -> Result<()> {
-        self.0.put(&Self::pack(key), PutPayload::from_iter(chunks)).await.map(drop)
+        let payload = PutPayload::from_iter(chunks);
+        self.folder
+            .iter()
+            .try_for_each(|folder| ensure_room(folder, payload.content_length() as u64))
+            .map_err(local_error)?;
+        self.objects.put(&Self::pack(key), payload).await.map(drop)
     }
 
     /// Part of a pack. The answer is short, or empty, where the pack is cut or gone.
     pub async fn get(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let path = Self::pack(key);
-        match self.0.get_range(&path, range.clone()).await {
+        match self.objects.get_range(&path, range.clone()).await {
             Err(Error::NotFound { .. }) => Ok(Bytes::new()),
-            Err(_) if self.0.head(&path).await.is_ok_and(|pack| pack.size <= range.start) => Ok(Bytes::new()),
+            Err(_) if self.objects.head(&path).await.is_ok_and(|pack| pack.size <= range.start) => Ok(Bytes::new()),
             outcome => outcome,
         }
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {
-        match self.0.delete(&Self::pack(key)).await {
+        if let Some(folder) = &self.folder {
+            // A local write is staged under this name, which a crash leaves behind and listings hide.
+            match tokio::fs::remove_file(folder.join(PACKS).join(format!("{key}#1"))).await {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(local_error(error)),
+                _ => {}
+            }
+        }
+        match self.objects.delete(&Self::pack(key)).await {
             Err(Error::NotFound { .. }) => Ok(()),
             outcome => outcome,
         }
@@ -104,7 +140,7 @@ impl Store {
 
     /// The key and size of every pack.
     pub fn list(&self) -> BoxStream<'static, Result<(String, u64)>> {
-        self.0
+        self.objects
             .list(Some(&PACKS.into()))
             .map_ok(|pack| (pack.location.filename().unwrap_or_default().to_owned(), pack.size))
             .boxed()
@@ -112,13 +148,13 @@ impl Store {
 
     /// The id of the database that this store belongs to.
     pub async fn instance(&self) -> Result<Option<String>> {
-        match self.0.get(&INSTANCE.into()).await {
+        match self.objects.get(&INSTANCE.into()).await {
             Err(Error::NotFound { .. }) => Ok(None),
             found => Ok(Some(String::from_utf8_lossy(&found?.bytes().await?).trim().into())),
         }
     }
 
     pub async fn set_instance(&self, id: &str) -> Result<()> {
-        self.0.put(&INSTANCE.into(), id.to_owned().into()).await.map(drop)
+        self.objects.put(&INSTANCE.into(), id.to_owned().into()).await.map(drop)
     }
 }

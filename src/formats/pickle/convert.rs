@@ -136,6 +136,12 @@ impl<'a, 'r> Converter<'a, 'r> {
             return Ok(tensor);
         }
         if let Some(array) = self.numpy(class, arguments, call.state)? {
+            if self.has_torch
+                && let Value::Tensor(view) = &array
+                && view.shape.is_empty()
+            {
+                return Ok(self.reading.found.scalar(view).unwrap_or_default());
+            }
             let is_foreign = self.has_torch && array.tensors() > 0;
             let wrap = |array| Group::new(Kind::Object("numpy.ndarray".into()), vec![("tensor".into(), array)]).into();
             return Ok(if is_foreign { wrap(array) } else { array });

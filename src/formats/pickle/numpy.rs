@@ -11,7 +11,7 @@ use crate::tensor::{Dtype, Opaque, Value, View};
 
 impl Converter<'_, '_> {
     /// The value of a call, if it is one of numpy's.
-    pub(super) fn numpy(&mut self, function: &str, arguments: &[Item], state: Item) -> Result<Option<Value>> {
+    pub fn numpy(&mut self, function: &str, arguments: &[Item], state: Item) -> Result<Option<Value>> {
         let pickle = self.pickle;
         let invalid = || corrupt("it holds an invalid numpy array");
         let (shape, dtype, fortran, data) = match (function, arguments, pickle.list(state).unwrap_or_default()) {

@@ -140,8 +140,11 @@ impl Converter<'_, '_> {
 
     /// The tensor inside a parameter, or the array inside a device tensor.
     fn wrapped(&mut self, data: Item) -> Result<Option<Value>> {
-        let value = self.value(data)?;
-        Ok(Some(match value.get("tensor").cloned().unwrap_or(value) {
+        let pickle = self.pickle;
+        let array = pickle.call(data).map(|call| (pickle.callee(call), call.state));
+        let array =
+            array.map(|((function, arguments), state)| self.numpy(function, arguments, state)).transpose()?.flatten();
+        Ok(Some(match array.map_or_else(|| self.value(data), Ok)? {
             tensor @ (Value::Tensor(_) | Value::Opaque(_)) => tensor,
             _ => Value::Opaque(Opaque::Custom),
         }))

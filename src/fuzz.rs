@@ -1,0 +1,65 @@
+//! What the fuzz targets in `tests/fuzz` call, and the property tests too. It uses only the pure modules, which the
+//! targets compile by themselves.
+
+use std::io::{Cursor, Write};
+
+use zip::write::SimpleFileOptions;
+
+use crate::formats::{Checkpoint, ReadError, Region, Scratch, Upload, UploadedFile};
+use crate::normalize::{Flattened, Naming, as_group, select};
+use crate::tensor::{Digest, Value};
+
+/// Reads a checkpoint, names its weights, and reads both ends of each tensor: a view that was admitted must be readable.
+pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
+    let spool = |(name, bytes): &(&str, &[u8])| {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(bytes)?;
+        Ok(UploadedFile { name: name.to_string(), region: Region::whole(file)?, sha256: Digest([0; 32]) })
+    };
+    let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
+    let checkpoint = upload.open(Some(files[0].0), &Scratch::new(&std::env::temp_dir(), 16 << 20)?)?.checkpoint;
+    let root = as_group(checkpoint.root.clone());
+    let flat = Flattened::of(&root).unwrap_or_default();
+    for (_, value) in flat.leaves.iter().take(64) {
+        let Value::Tensor(view) = value else { continue };
+        for elements in [0..view.numel().min(64), view.numel().saturating_sub(64)..view.numel()] {
+            let is_sane = view.len() < 1 << 60;
+            assert!(!is_sane || view.read(&checkpoint.storages[view.storage as usize].region, elements).is_ok());
+        }
+    }
+    if !flat.leaves.is_empty()
+        && let Ok(selection) = select(&root, &flat, checkpoint.weights_key.as_deref())
+    {
+        Naming::default().apply(selection.members.into_iter().map(|(index, path)| (path, index))).ok();
+    }
+    Ok(checkpoint)
+}
+
+/// A PyTorch archive around a pickle, so that changes to it are not all stopped by a checksum.
+pub fn torch_zip(pickle: &[u8]) -> Vec<u8> {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let storages = (0..8).map(|key| (format!("a/data/{key}"), &[0x3c; 512][..]));
+    for (name, bytes) in [("a/data.pkl".into(), pickle)].into_iter().chain(storages) {
+        zip.start_file(name, SimpleFileOptions::default()).expect("a vector takes any write");
+        zip.write_all(bytes).expect("a vector takes any write");
+    }
+    zip.finish().expect("a vector takes any write").into_inner()
+}
+
+/// A TensorFlow index around one block, for the same reason.
+pub fn tf_index(block: &[u8]) -> Vec<u8> {
+    let handle = |offset: usize, size: usize| {
+        let mut bytes = Vec::new();
+        [offset, size].into_iter().for_each(|number| prost::encoding::encode_varint(number as u64, &mut bytes));
+        bytes
+    };
+    let sealed = |block: &[u8]| {
+        let block = [block, &[0]].concat();
+        [&block[..], &crc32c::crc32c(&block).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()].concat()
+    };
+    let first = handle(0, block.len());
+    let index = [&[0, 0, first.len() as u8], &first[..], &[0; 4]].concat();
+    let mut footer = [handle(0, 0), handle(block.len() + 5, index.len())].concat();
+    footer.resize(40, 0);
+    [sealed(block), sealed(&index), footer, 0xdb47_7524_8b80_fb57_u64.to_le_bytes().into()].concat()
+}
