@@ -195,6 +195,14 @@ def test_workers_with_their_own_folders_share_a_queue_and_run_each_job_once(clus
     assert_same(server.weights("net", "newest"), cast(state(8), torch.bfloat16))
 
 
+def test_an_idle_worker_takes_each_job_without_waiting_for_its_heartbeat(deployment):
+    """With this lease, a job whose wake-up is lost waits a quarter of an hour."""
+    server = deployment.serve("--lease", "1h")
+    for seed in range(20):
+        assert server.publish("net", {"w": randn(4, seed=seed)}, dtype="fp16")["status"] == "ready"
+        time.sleep((0, 0, 0.05, 0.2)[seed % 4])
+
+
 def test_live_workers_are_listed_with_their_threads(deployment):
     server = deployment.serve("--threads", "1")
     [own] = live_workers(server, 1)
