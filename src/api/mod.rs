@@ -21,6 +21,7 @@ mod versions;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use analysis::{DiffFormat, DiffQuery};
 use axum::Router;
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn_with_state, map_request};

@@ -1,7 +1,17 @@
 //! The command line. Every flag has a `STATEHOUSE_*` variable, and the flag wins.
 
 mod admin;
+mod browse;
 mod check_device;
+mod client;
+mod describe;
+mod failure;
+mod files;
+mod offline;
+mod output;
+mod pull;
+mod push;
+mod resume;
 mod serve;
 mod storage;
 
@@ -13,7 +23,7 @@ use tracing_subscriber::EnvFilter;
 
 /// A model checkpoint registry that understands what it stores
 #[derive(Parser)]
-#[command(name = "statehouse", version)]
+#[command(name = "statehouse", version, after_long_help = failure::EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,6 +56,18 @@ enum Command {
     Serve(serve::Serve),
     /// Take cast jobs from a registry's queue
     Worker(serve::Work),
+    /// Publish a checkpoint, or a model's folder
+    Push(Box<push::Push>),
+    /// Download a version, and verify it
+    Pull(pull::Pull),
+    /// Compare two versions
+    Diff(browse::Diff),
+    /// List the models, or one model's versions
+    Ls(browse::Ls),
+    /// Describe a checkpoint, without a server
+    Inspect(offline::Inspect),
+    /// Normalize, cast and rewrite a checkpoint, without a server
+    Convert(offline::Convert),
     /// Apply retention, and free what no version needs
     Gc(admin::Gc),
     /// Verify every stored chunk; exits with 1 on damage
@@ -56,6 +78,8 @@ enum Command {
     CheckDevice(check_device::CheckDevice),
     /// Print the OpenAPI document
     Openapi,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Lets every switch's variable be `1` or `yes`, as well as `true`.
@@ -71,6 +95,7 @@ fn with_lenient_switches(command: clap::Command) -> clap::Command {
 pub fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&with_lenient_switches(Cli::command()).get_matches())
         .unwrap_or_else(|error| error.exit());
+    let as_json = cli.json;
     let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(&cli.log))
         .with_writer(std::io::stderr)
@@ -94,21 +119,29 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    outcome.unwrap_or_else(|error| failure::report(error, as_json))
 }
 
 async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
         Command::Serve(serve) => serve.run().await?,
         Command::Worker(work) => work.run().await?,
+        Command::Push(push) => push.run(cli.json).await?,
+        Command::Pull(pull) => pull.run(cli.json).await?,
+        Command::Diff(diff) => diff.run(cli.json).await?,
+        Command::Ls(ls) => ls.run(cli.json).await?,
+        Command::Inspect(inspect) => inspect.run(cli.json).await?,
+        Command::Convert(convert) => convert.run(cli.json).await?,
         Command::Gc(gc) => gc.run(cli.json).await?,
         Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
         Command::Token(tokens) => tokens.run(cli.json).await?,
         Command::CheckDevice(check) => check.run(cli.json)?,
-        Command::Openapi => println!("{:#}", crate::api::openapi()),
+        Command::Openapi => output::raw(format!("{:#}\n", crate::api::openapi()).as_bytes())?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "statehouse", &mut script);
+            output::raw(&script)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,198 @@
+//! Requests to a registry: its address and token, its problems as failures, and when to try again.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::ProgressBar;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::de::DeserializeOwned;
+
+use super::failure::Failure;
+use super::output;
+use super::storage::duration;
+use crate::catalog::Label;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct Remote {
+    /// The registry's address
+    #[arg(long, env = "STATEHOUSE_URL", default_value = "http://127.0.0.1:8080", value_parser = address, hide_env_values = true)]
+    url: Url,
+    /// A token, for a server that runs with --auth
+    #[arg(long, env = "STATEHOUSE_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// How many times in a row to try again without getting further
+    #[arg(long, env = "STATEHOUSE_RETRIES", default_value_t = 5)]
+    retries: u32,
+    /// How long a connection or a transfer may stand still before it is tried again
+    #[arg(long, env = "STATEHOUSE_STALL_TIMEOUT", default_value = "60s", value_parser = duration)]
+    stall_timeout: Duration,
+}
+
+fn address(text: &str) -> Result<Url, String> {
+    let url = if text.contains("://") { text.parse() } else { format!("http://{text}").parse::<Url>() };
+    Some(url.map_err(|error| error.to_string())?)
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or("it must start with http:// or https://".into())
+}
+
+/// A flag's `NAME=VALUE`.
+pub fn labelled<T: std::str::FromStr<Err: Display>>(text: &str) -> Result<(Label, T), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.parse()?, value.parse().map_err(|error| format!("{error}"))?))
+}
+
+/// Adds `PREFIX.NAME=VALUE` parameters.
+pub fn add_labels(url: &mut Url, prefix: &str, labels: &[(Label, impl Display)]) {
+    let pairs = labels.iter().map(|(name, value)| (format!("{prefix}.{name}"), value.to_string()));
+    url.query_pairs_mut().extend_pairs(pairs);
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    remote: Remote,
+}
+
+impl Client {
+    pub fn new(remote: Remote) -> Result<Self> {
+        let mut headers = HeaderMap::new();
+        if let Some(token) = remote.token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
+            let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+                .map_err(|_| Failure::usage("the token has characters that no token has"))?;
+            value.set_sensitive(true);
+            headers.insert(AUTHORIZATION, value);
+        }
+        // A redirect would turn a publish into a read.
+        let mut http = reqwest::Client::builder()
+            .user_agent(concat!("statehouse/", env!("CARGO_PKG_VERSION")))
+            .default_headers(headers)
+            .connect_timeout(remote.stall_timeout)
+            .redirect(reqwest::redirect::Policy::none());
+        if remote.url.scheme() == "http" {
+            // Loading the system's certificates fails in an image that has none.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Self { http: http.build()?, remote })
+    }
+
+    /// The address of `/v1/SEGMENTS…`.
+    pub fn url(&self, segments: &[&str]) -> Url {
+        let mut url = self.remote.url.clone();
+        url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().push("v1").extend(segments);
+        url
+    }
+
+    pub fn request(&self, method: Method, url: &Url) -> RequestBuilder {
+        self.http.request(method, url.clone())
+    }
+
+    fn failure(&self, code: &str, what: impl Display) -> Failure {
+        Failure::new(code, format!("{} {what}", self.remote.url.origin().ascii_serialization()))
+    }
+
+    pub fn unexpected(&self, what: impl Display) -> Failure {
+        self.failure("unexpected_answer", format_args!("did not answer as a registry does ({what}); check --url"))
+    }
+
+    pub fn broken(&self, error: reqwest::Error) -> Failure {
+        let what = if error.is_connect() { "cannot be reached" } else { "broke off" };
+        self.failure("unreachable", format_args!("{what}: {}", anyhow::Error::from(error).root_cause()))
+    }
+
+    /// One attempt. Any answer but a success is a failure.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        let response = request.send().await.map_err(|error| self.broken(error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let retry_after = number(&response, RETRY_AFTER.as_str()).map(Duration::from_secs);
+        let moved = header(&response, LOCATION.as_str()).map(|to| format!(", to {to}")).unwrap_or_default();
+        let body = response.bytes().await.unwrap_or_default();
+        let mut failure = serde_json::from_slice(&body).unwrap_or_else(|_| match status.as_u16() {
+            502..=504 => self.failure("unreachable", format_args!("answered {status}")),
+            413 | 414 => self.failure("too_large", format_args!("answered {status}; raise the limit of its proxy")),
+            _ => self.unexpected(format_args!("{status}{moved}")),
+        });
+        (failure.status, failure.retry_after) = (Some(status.as_u16()), retry_after);
+        Err(failure)
+    }
+
+    pub async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T, Failure> {
+        let body = response.bytes().await.map_err(|error| self.broken(error))?;
+        serde_json::from_slice(&body).map_err(|error| self.unexpected(error))
+    }
+
+    /// Gives up on a step when the bar has stood still for too long.
+    pub async fn unless_stalled<T>(
+        &self,
+        bar: &ProgressBar,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let mut step = std::pin::pin!(step);
+        loop {
+            let before = bar.position();
+            match tokio::time::timeout(self.remote.stall_timeout, &mut step).await {
+                Ok(outcome) => return outcome,
+                Err(_) if bar.position() == before => return Err(self.failure("unreachable", "has gone silent")),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// A document that the server only has to look up.
+    pub async fn look_up<T: DeserializeOwned>(&self, url: &Url) -> Result<T> {
+        let bar = ProgressBar::hidden();
+        let get = async || self.read(self.send(self.request(Method::GET, url)).await?).await;
+        self.retrying(&bar, async || self.unless_stalled(&bar, get()).await).await
+    }
+
+    pub async fn retrying<T>(&self, bar: &ProgressBar, attempt: impl AsyncFn() -> Result<T, Failure>) -> Result<T> {
+        let mut patience = self.patience();
+        loop {
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(failure) => patience.wait(failure, 0, bar).await?,
+            }
+        }
+    }
+
+    pub fn patience(&self) -> Patience {
+        Patience { retries: self.remote.retries, used: 0, furthest: 0 }
+    }
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+pub fn number(response: &Response, name: &str) -> Option<u64> {
+    header(response, name)?.parse().ok()
+}
+
+/// Counts failures in a row, so that a transfer which keeps gaining ground is never given up.
+pub struct Patience {
+    retries: u32,
+    used: u32,
+    furthest: u64,
+}
+
+impl Patience {
+    /// Pauses before another attempt, or gives the failure back. `reached` is how many bytes are safely across.
+    pub async fn wait(&mut self, failure: Failure, reached: u64, bar: &ProgressBar) -> Result<(), Failure> {
+        if reached > self.furthest {
+            (self.furthest, self.used) = (reached, 0);
+        }
+        if !failure.is_transient() || self.used == self.retries {
+            return Err(failure);
+        }
+        let backoff = Duration::from_millis(250 << self.used.min(7)).mul_f64(rand::random_range(0.75..1.0));
+        let pause = backoff.max(failure.retry_after.unwrap_or_default().min(Duration::from_secs(60)));
+        self.used += 1;
+        bar.suspend(|| output::note(&format!("{failure}; trying again in {:.1} s", pause.as_secs_f64())));
+        tokio::time::sleep(pause).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! Models, versions and checkpoints as text for a terminal.
+
+use std::fmt::Display;
+
+use bytesize::ByteSize;
+use indicatif::HumanCount;
+
+use crate::catalog::{Model, Summary, Time, Version, WeightsInfo};
+use crate::manifest::Inspection;
+use crate::registry::TensorInfo;
+use crate::render::{Cell, Style, Table, printable};
+
+fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn assigned(pairs: impl IntoIterator<Item = (impl Display, impl Display)>) -> String {
+    listed(pairs.into_iter().map(|(name, value)| format!("{name}={value}")))
+}
+
+fn minute(time: Time) -> Cell {
+    Cell::word(format!("{:.16}Z", time.to_string()))
+}
+
+pub fn weights(weights: &WeightsInfo) -> String {
+    let dtypes = listed(weights.dtypes.iter().map(|(dtype, count)| format!("{count} {dtype}")));
+    let tensors = if weights.tensors == 1 { "tensor" } else { "tensors" };
+    format!("{} {tensors} ({dtypes}), {} parameters", weights.tensors, HumanCount(weights.parameters))
+}
+
+pub fn models(models: Vec<Model>) -> String {
+    let rows = models.into_iter().map(|model| {
+        vec![
+            Cell::name(model.name),
+            Cell::count(model.versions as i64),
+            Cell::count(model.latest),
+            minute(model.updated_at),
+            Cell::word(ByteSize(model.logical_bytes)),
+            Cell::word(ByteSize(model.stored_bytes)),
+            Cell::name(assigned(model.aliases)),
+        ]
+    });
+    Table::new(&["model", "versions", "latest", "updated", "uploaded", "stored", "aliases"], rows).render(Style::Text)
+}
+
+pub fn versions(versions: Vec<Version>) -> String {
+    let rows = versions.into_iter().map(|version| {
+        vec![
+            Cell::count(version.version),
+            Cell::word(version.status.name()),
+            minute(version.created_at),
+            Cell::count(version.step),
+            Cell::word(listed(version.summary.weights.dtypes.keys())),
+            Cell::word(ByteSize(version.stored_bytes)),
+            Cell::name(listed(version.aliases)),
+            Cell::name(assigned(version.metrics)),
+            Cell::name(assigned(version.tags)),
+        ]
+    });
+    let header = &["version", "status", "created", "step", "dtypes", "stored", "aliases", "metrics", "tags"];
+    Table::new(header, rows).render(Style::Text)
+}
+
+pub fn inspection(inspection: &Inspection, tensors: Vec<TensorInfo>) -> String {
+    let Summary { format, files, weights: found, normalization, provenance, .. } = &inspection.summary;
+    let facts = [
+        ("format", format.clone()),
+        ("framework", provenance.framework.clone().unwrap_or_default()),
+        ("files", listed(files.iter().map(|file| format!("{} ({})", file.name, ByteSize(file.size))))),
+        ("key", found.key.clone().unwrap_or_default()),
+        ("weights", weights(found)),
+        ("digest", found.digest.to_string()),
+        ("stripped", listed(normalization.stripped.iter().map(|(name, count)| format!("{name} from {count} names")))),
+        ("ties", listed(normalization.ties.iter().map(|names| names.join(" = ")))),
+        ("other keys", listed(provenance.groups.iter().map(|group| &group.key))),
+        ("step", listed(inspection.step)),
+        ("metrics", assigned(&inspection.metrics)),
+    ];
+    let facts = facts.iter().filter(|(_, value)| !value.is_empty());
+    let facts: String = facts.map(|(name, value)| format!("{name:<12}{}\n", printable(value))).collect();
+    let rows = tensors.into_iter().map(|tensor| {
+        let unusual = |count: u64| Cell::count((count > 0).then_some(count as i64));
+        let kind = tensor.kind.map(|kind| kind.describe().to_string());
+        let shape = tensor.shape.map(|shape| format!("{shape:?}"));
+        [Cell::Name(tensor.name), Cell::word(listed(tensor.dtype)), Cell::word(listed(shape.or(kind)))]
+            .into_iter()
+            .chain([tensor.min, tensor.max, tensor.mean, tensor.std].map(Cell::Number))
+            .chain([tensor.nan, tensor.inf].map(unusual))
+            .collect()
+    });
+    let header = &["tensor", "dtype", "shape", "min", "max", "mean", "std", "NaN", "inf"];
+    format!("{facts}\n{}", Table::new(header, rows).render(Style::Text))
+}

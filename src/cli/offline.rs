@@ -1,0 +1,166 @@
+//! `inspect` and `convert`: the server's own readers, names, casts and writers, on local files. So a converted file
+//! has the bytes of the download with the same parameters.
+
+use std::fs::Permissions;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use bytesize::ByteSize;
+use futures_util::TryStreamExt;
+use serde_json::json;
+
+use super::failure::Failure;
+use super::{describe, files, output};
+use crate::cpu;
+use crate::formats::write::Format;
+use crate::formats::{Region, limits};
+use crate::manifest::{Download, Inspection, Output, Plan, Selected, inspect};
+use crate::registry::{Options, TensorInfo};
+use crate::stopwatch::Stopwatch;
+use crate::tensor::BLOCK;
+
+/// The parameters of a publish that say how to read files, but for `key`.
+#[derive(clap::Args)]
+struct Input {
+    /// A checkpoint with its shards, or the folder that holds them
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Among several files, the one that is the checkpoint
+    #[arg(long, env = "STATEHOUSE_WEIGHTS")]
+    weights: Option<String>,
+    /// Another leading segment to strip from names, such as `model`. Repeats
+    #[arg(long, env = "STATEHOUSE_STRIP")]
+    strip: Vec<String>,
+    /// Also remove inner `module` segments
+    #[arg(long, env = "STATEHOUSE_STRIP_INNER")]
+    strip_inner: bool,
+    /// Rename nothing
+    #[arg(long, env = "STATEHOUSE_KEEP_NAMES")]
+    keep_names: bool,
+}
+
+impl Input {
+    async fn read(self, key: Option<String>) -> Result<Inspection> {
+        let Self { files, weights, strip, strip_inner, keep_names } = self;
+        let reading = Options { weights, key, strip, strip_inner, keep_names, ..Options::default() }.reading()?;
+        let upload = files::open(&files, limits::FILES).await?;
+        let _bar = output::waiting("reading");
+        Ok(inspect(upload, reading, std::env::temp_dir(), &mut Stopwatch::default()).await?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// The entry that holds the weights, such as `ema` or `state.model` [default: found by rule]
+    #[arg(long, env = "STATEHOUSE_KEY")]
+    key: Option<String>,
+    #[command(flatten)]
+    input: Input,
+}
+
+impl Inspect {
+    pub async fn run(self, as_json: bool) -> Result<()> {
+        let inspection = self.input.read(self.key).await?;
+        let Inspection { manifest, summary, step, metrics, .. } = &inspection;
+        let tensors: Vec<_> = manifest.weights.entries.iter().map(|weight| TensorInfo::new(manifest, weight)).collect();
+        if as_json {
+            let mut document = json!(summary);
+            (document["step"], document["metrics"], document["tensors"]) =
+                (json!(step), json!(metrics), json!(tensors));
+            output::json(&document)?;
+        } else {
+            output::text(&describe::inspection(&inspection, tensors))?;
+        }
+        output::warn(&summary.warnings);
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Convert {
+    #[command(flatten)]
+    input: Input,
+    /// The file to write. Its extension gives the format, unless --format does
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    #[command(flatten)]
+    download: Download,
+}
+
+impl Convert {
+    pub async fn run(self, as_json: bool) -> Result<()> {
+        let Self { input, output: path, mut download } = self;
+        download.format = match download.format.or(files::format_of(&path)) {
+            Some(Format::Original) => bail!(Failure::usage("the input is the original; choose safetensors, pt or npz")),
+            None => bail!(Failure::usage("end the output's name in .safetensors, .pt or .npz, or pass --format")),
+            format => format,
+        };
+        let (recipe, destination) = (download.recipe(None)?, files::destination(&path)?);
+        let Inspection { manifest, summary, regions, .. } = input.read(download.key.take()).await?;
+        let (mut selected, regions) = (Selected::new(Arc::new(manifest), &download, recipe.as_ref())?, regions.into());
+        // A format's refusal comes before the pass for the CRCs.
+        let size = selected.plan()?.len;
+        let lacking = selected.lacking_crcs();
+        let bar = output::progress("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
+        for (index, plan) in lacking {
+            let mut crc = crc32fast::Hasher::new();
+            render(&plan, &regions, |bytes| {
+                crc.update(bytes);
+                bar.inc(bytes.len() as u64);
+                Ok(())
+            })
+            .await?;
+            selected.contents.tensors[index].crc32 = crc.finalize();
+        }
+        let plan = selected.plan()?;
+        let write = async {
+            let folder = destination.parent().unwrap_or(Path::new("/"));
+            let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+            let mut writer = bar.wrap_write(BufWriter::new(file.as_file()));
+            render(&plan, &regions, |bytes| writer.write_all(bytes)).await?;
+            writer.flush()?;
+            drop(writer);
+            file.as_file().sync_all()?;
+            anyhow::Ok(file.persist(&destination)?)
+        };
+        write.await.with_context(|| format!("cannot write {}", path.display()))?;
+        drop(bar);
+
+        let (format, tensors) = (selected.format.extension(), selected.contents.names.len());
+        let warnings = [summary.warnings, selected.warnings].concat();
+        output::warn(&warnings);
+        Ok(if as_json {
+            let path = path.to_string_lossy();
+            output::json(
+                &json!({"path": path, "format": format, "size": size, "tensors": tensors, "warnings": warnings}),
+            )
+        } else {
+            output::text(&format!("wrote {}: {format}, {tensors} tensors, {}", path.display(), ByteSize(size)))
+        }?)
+    }
+}
+
+/// Gives a plan's bytes to `sink`, in order, while the pool reads and casts a few batches ahead.
+async fn render(plan: &Plan, regions: &Arc<[Region]>, mut sink: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    let size = |output: &Output| match output {
+        Output::Literal(bytes) => bytes.len() as u64,
+        Output::Values { trim, .. } => trim.len() as u64,
+    };
+    let regions = regions.clone();
+    let produce = move |output: Output| -> io::Result<Bytes> {
+        let values = match &output {
+            Output::Literal(_) => Vec::new(),
+            Output::Values { view, elements, .. } => view.read(&regions[view.storage as usize], elements.clone())?,
+        };
+        Ok(output.render(values.into()))
+    };
+    let mut batches = std::pin::pin!(cpu::map(cpu::batches(plan.outputs(0..plan.len), 2 * BLOCK, size), produce));
+    while let Some(batch) = batches.try_next().await? {
+        batch.iter().try_for_each(|bytes| sink(bytes))?;
+    }
+    Ok(())
+}

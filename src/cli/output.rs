@@ -1,0 +1,61 @@
+//! Results go to standard output; progress and notes go to standard error. Nothing written here can steer a
+//! terminal, and a reader that has gone is no error.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+
+use crate::render::printable;
+use crate::tensor::Warning;
+
+pub fn raw(bytes: &[u8]) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
+}
+
+pub fn text(text: &str) -> io::Result<()> {
+    raw(text.lines().map(|line| printable(line) + "\n").collect::<String>().as_bytes())
+}
+
+/// One line. JSON allows some control characters as they are, so those are escaped too.
+pub fn json(value: &Value) -> io::Result<()> {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
+        match c {
+            ' '..='~' => line.push(c),
+            _ => c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| line += &format!("\\u{unit:04x}")),
+        }
+    }
+    raw((line + "\n").as_bytes())
+}
+
+pub fn note(line: &str) {
+    writeln!(io::stderr(), "{}", printable(line)).ok();
+}
+
+pub fn warn<'a>(warnings: impl IntoIterator<Item = &'a Warning>) {
+    warnings.into_iter().for_each(|warning| note(&format!("warning: {}", warning.message)));
+}
+
+/// A bar that counts bytes. It is drawn only on a terminal, and cleared when it is dropped.
+pub fn progress(doing: &'static str, bytes: u64) -> ProgressBar {
+    let template = "{prefix:<11} {wide_bar} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
+    started(ProgressBar::new(bytes), doing, template)
+}
+
+/// The same, for work of unknown length.
+pub fn waiting(doing: &'static str) -> ProgressBar {
+    started(ProgressBar::new_spinner(), doing, "{prefix:<11} {spinner} {elapsed}")
+}
+
+fn started(bar: ProgressBar, doing: &'static str, template: &str) -> ProgressBar {
+    let bar = bar.with_style(ProgressStyle::with_template(template).expect("the template is valid")).with_prefix(doing);
+    bar.tick();
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}
