@@ -29,7 +29,8 @@ pub struct Encoded {
 /// The smallest encoding that is quick to find. It is decoded and compared before it is returned.
 pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Result<Encoded> {
     let element = dtype.map(Dtype::component).filter(|dtype| plain.len().is_multiple_of(dtype.size() as usize));
-    let mut out = Vec::with_capacity(plain.len() + 64);
+    // With room for what zstd asks to have free, so that the buffer never grows.
+    let mut out = Vec::with_capacity(plain.len() + plain.len() / 64 + 1024);
     if let Some((element, base)) = element.zip(base).filter(|(_, base)| base.len() == plain.len()) {
         out.push(DELTA);
         let budget = DELTA_WORTH * planes::estimate(plain, element);
