@@ -51,6 +51,15 @@ impl RawQuery {
         taken.map(parse).collect()
     }
 
+    /// Takes a parameter that may be given once.
+    pub fn take_one(&mut self, name: &str) -> Answer<Option<String>> {
+        let mut taken: Vec<_> = self.0.extract_if(.., |(key, _)| key == name).collect();
+        match taken.len() {
+            ..=1 => Ok(taken.pop().map(|(_, value)| value)),
+            _ => Err(Problem::invalid(format!("parameter `{name}` may be given only once"))),
+        }
+    }
+
     pub fn rest<T: DeserializeOwned>(self) -> Answer<T> {
         let text = form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.0).finish();
         serde_path_to_error::deserialize(serde_html_form::Deserializer::from_bytes(text.as_bytes())).map_err(|error| {
@@ -173,6 +182,21 @@ impl Route {
 
     pub fn actor(&self) -> &str {
         &self.caller.name
+    }
+}
+
+/// The scheme and host by which the client reached the server. It holds nothing that a shell or a URL would act on.
+pub struct Origin(pub String);
+
+impl FromRequestParts<App> for Origin {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Answer<Self> {
+        let header = |name| parts.headers.get(name).and_then(|value| value.to_str().ok());
+        let is_plain = |host: &&str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
+        let is_secure = header("x-forwarded-proto").is_some_and(|scheme| scheme.starts_with("https"));
+        let host = header("host").filter(is_plain).unwrap_or("localhost");
+        Ok(Self(format!("{}://{host}", if is_secure { "https" } else { "http" })))
     }
 }
 

@@ -8,7 +8,9 @@ mod document;
 mod downloads;
 pub mod extract;
 pub mod guard;
+mod hub;
 mod jobs;
+mod links;
 mod problem;
 mod publish;
 mod receive;
@@ -48,6 +50,8 @@ pub struct App {
     pub trash_grace: Duration,
     /// How long a resumable upload lasts after its last byte.
     pub upload_expiry: Duration,
+    /// Weights larger than this are sharded under `/hf`.
+    pub shard_size: u64,
     /// Work that outlives its request, and that a shutdown waits for.
     pub tasks: TaskTracker,
     pub telemetry: Arc<telemetry::Telemetry>,
@@ -66,6 +70,7 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(downloads::download))
         .routes(routes!(downloads::download_sha256))
         .routes(routes!(downloads::download_file))
+        .routes(routes!(links::create_link))
         .routes(routes!(versions::list_models))
         .routes(routes!(versions::get_model, versions::patch_model, versions::delete_model))
         .routes(routes!(aliases::list_aliases))
@@ -126,6 +131,8 @@ pub fn router(app: App) -> Router {
             "/v1/models/{model}/versions/",
             get(versions::list_versions).post(publish::publish).put(publish::publish),
         )
+        .route("/signed/{token}/{name}", get(links::follow_link))
+        .merge(hub::routes())
         .merge(
             SwaggerUi::new("/docs").external_url_unchecked("/openapi.json", document::complete(&api)).config(swagger),
         )
@@ -133,6 +140,7 @@ pub fn router(app: App) -> Router {
         .method_not_allowed_fallback(no_method)
         .layer(from_fn_with_state(app.clone(), guard::guard))
         .layer(axum::middleware::from_fn(uploads::speak_tus))
+        .layer(axum::middleware::from_fn(hub::speak_hub))
         .layer(CatchPanicLayer::custom(on_panic))
         .layer(from_fn_with_state(app.clone(), telemetry::observe))
         .layer(map_request(body::linger))

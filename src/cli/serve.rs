@@ -62,6 +62,9 @@ pub struct Serve {
     /// How long a resumable upload lasts after its last byte
     #[arg(long, env = "STATEHOUSE_UPLOAD_EXPIRY", default_value = "24h", value_parser = duration)]
     upload_expiry: Duration,
+    /// Weights larger than this are served under /hf as shards of about this size
+    #[arg(long, env = "STATEHOUSE_HF_SHARD_SIZE", default_value = "40GB", value_parser = size)]
+    hf_shard_size: u64,
     #[command(flatten)]
     worker: Work,
 }
@@ -130,6 +133,7 @@ impl Serve {
             stall_timeout: self.stall_timeout,
             trash_grace: self.gc_grace,
             upload_expiry: self.upload_expiry,
+            shard_size: self.hf_shard_size,
             tasks: tasks.clone(),
             telemetry: Arc::default(),
         }));
