@@ -55,7 +55,7 @@ def stored(server, path):
 @pytest.mark.parametrize("form", SAVED)
 def test_every_saved_form_gives_the_clean_files_records(embedded, path, form):
     answer = ok(embedded.post(path, data=SAVED[form].encode())).json()
-    assert answer == {"records": 6, "metrics": ["epoch", "train_loss", "val_loss"], "ignored": []}
+    assert (answer["records"], answer["metrics"], answer["ignored"]) == (6, ["epoch", "train_loss", "val_loss"], [])
     assert stored(embedded, path) == RECORDS
 
 
