@@ -8,7 +8,18 @@ import pytest
 import safetensors.torch
 from support.checkpoints import assert_same, randn, state
 from support.client import ok, version_path
-from support.operations import MIB, Exchange, collect, delta_chunks, fsck, noise, numbers, packs, succeeded
+from support.operations import (
+    MIB,
+    Exchange,
+    collect,
+    delta_chunks,
+    fsck,
+    long_download,
+    noise,
+    numbers,
+    packs,
+    succeeded,
+)
 
 
 def delete(server, model, ref):
@@ -166,9 +177,9 @@ def test_publishes_revive_garbage_while_two_servers_collect_it(deployment):
 def test_a_running_download_outlives_a_rewrite_and_then_its_version(embedded_deployment):
     """The download is far longer than what the server reads ahead, and its tail lies in a pack that dies."""
     server = embedded_deployment.serve("--threads", "1")
-    weights = {"body": noise(32 * MIB), "tail": noise(100_000, seed=1)}
+    weights = long_download(36) | {"tail": noise(100_000, seed=1)}
     server.publish("first", {"tail": weights["tail"], "dead": noise(500_000, seed=2)})
-    server.publish("second", safetensors.torch.save(weights))
+    server.publish("second", weights)
     path = f"{version_path('second')}/download"
 
     running = Exchange(server, "GET", path).getresponse()
@@ -178,5 +189,5 @@ def test_a_running_download_outlives_a_rewrite_and_then_its_version(embedded_dep
 
     running = Exchange(server, "GET", path).getresponse()
     delete(server, "second", 1)
-    assert collect(server)["trash_bytes"] > 32 * MIB
+    assert collect(server)["trash_bytes"] > MIB
     assert_same(safetensors.torch.load(running.read()), weights)

@@ -36,8 +36,7 @@ def test_fsck_names_every_version_that_damage_touches(deployment):
     assert (result.returncode, report["damaged_chunks"], report["damaged_versions"]) == (1, 1, ["a@1", "b@1"])
     assert sample(server, "damaged_chunks") == 1
     for query in ({}, {"format": "pt"}, {"format": "npz"}, {"dtype": "fp16"}):
-        response = server.download("b", stream=True, **query)
-        assert response.status_code == 500 or is_cut_short(response), query
+        problem(server.download("b", **query), 500, "fsck", code="damaged")
     assert_same(server.weights("a", 2), state())
 
     server.publish("elsewhere", weights)
@@ -48,13 +47,8 @@ def test_fsck_names_every_version_that_damage_touches(deployment):
     assert_same(server.weights("b", include="w"), weights)
 
 
-def is_cut_short(response):
-    response.raw.enforce_content_length = False
-    return len(response.raw.read()) < int(response.headers["Content-Length"])
-
-
 def test_a_flipped_bit_late_in_a_download_fails_curl_after_only_right_bytes(embedded_deployment, model, tmp_path):
-    server, body = embedded_deployment.serve(), saved({"w": noise(10 * MIB)})
+    server, body = embedded_deployment.serve(), saved({"w": noise(6 * MIB)})
     server.publish(model, body)
     flip(embedded_deployment, largest(packs(embedded_deployment)), 0.9)
     url = f"{server.url}{version_path(model)}/download?format=original"

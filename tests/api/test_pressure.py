@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-import torch
 from support.checkpoints import assert_same, saved, state
 from support.client import ok, problem, version_path
-from support.operations import MIB, Exchange, half_published, noise, numbers, sample
+from support.operations import MIB, Exchange, half_published, long_download, noise, numbers, sample
 from support.tus import append, begin
 
 BODY = saved(state())
@@ -90,7 +89,7 @@ def is_connected(exchange_port, server):
 
 def test_a_download_that_is_not_read_is_dropped(embedded_deployment, model):
     server = embedded_deployment.serve("--stall-timeout", "1s")
-    server.publish(model, {"w": torch.zeros(MIB, dtype=torch.uint8).expand(32, MIB)})
+    server.publish(model, long_download(64))
     exchange = Exchange(server, "GET", f"{version_path(model)}/download")
     port = exchange.sock.getsockname()[1]
     response = exchange.getresponse()

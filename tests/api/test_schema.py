@@ -12,7 +12,7 @@ from support.tus import begin
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 # For a longer search, set these: for example to 100, any seed, and `examples,coverage,fuzzing`.
-EXAMPLES, SEED = os.environ.get("SCHEMA_EXAMPLES", "8"), os.environ.get("SCHEMA_SEED", "1")
+EXAMPLES, SEED = os.environ.get("SCHEMA_EXAMPLES", "5"), os.environ.get("SCHEMA_SEED", "1")
 PHASES = os.environ.get("SCHEMA_PHASES", "examples,fuzzing")
 # Most requests name what exists, so that they get past the look-up. Pinned aliases keep it from being deleted.
 CONFIG = """

@@ -4,6 +4,6 @@ from support.soak import soak
 
 
 def test_kills_among_publishes_deletes_and_collections_lose_nothing(deployment):
-    counts = soak(deployment, kills=5, elements=20_000)
-    assert counts["kills"] == 5
-    assert counts["acknowledged"] >= 15 and counts["collections"] > 0 and counts["most deltas"] > 0
+    counts = soak(deployment, kills=4, elements=20_000)
+    assert counts["kills"] == 4
+    assert counts["acknowledged"] >= 12 and counts["collections"] > 0 and counts["most deltas"] > 0

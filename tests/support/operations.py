@@ -23,6 +23,11 @@ def noise(size, seed=0):
     return torch.frombuffer(bytearray(random.Random(seed).randbytes(size)), dtype=torch.uint8)
 
 
+def long_download(mebibytes):
+    """Weights that are quick to publish and long to download: one tensor under many names."""
+    return dict.fromkeys((f"body.{index}" for index in range(mebibytes)), noise(MIB))
+
+
 def described(tensors):
     """Each tensor's dtype, shape and SHA-256, as JSON can hold them."""
     return {name: [str(t.dtype), list(t.shape), hashlib.sha256(raw(t)).hexdigest()] for name, t in tensors.items()}
