@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde_json::json;
 
+use super::output;
 use super::storage::{Storage, duration};
 use crate::registry::{Collection, NewToken};
 
@@ -31,19 +32,19 @@ impl Gc {
         let Self { grace, dry_run, sweep, storage } = self;
         let collected = storage.open_existing().await?.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
         if as_json {
-            println!("{}", json!(collected));
+            output::json(&json!(collected))?;
             return Ok(());
         }
         let verb = if dry_run { "would delete" } else { "deleted" };
-        collected.versions.iter().for_each(|version| println!("{verb} {version}"));
-        println!(
+        collected.versions.iter().try_for_each(|version| output::text(&format!("{verb} {version}")))?;
+        output::text(&format!(
             "{verb} {} chunks ({}), and {} objects ({})",
             collected.chunks,
             ByteSize(collected.chunk_bytes),
             collected.objects,
             ByteSize(collected.freed_bytes)
-        );
-        println!("{} wait in the trash", ByteSize(collected.trash_bytes));
+        ))?;
+        output::text(&format!("{} wait in the trash", ByteSize(collected.trash_bytes)))?;
         Ok(())
     }
 }
@@ -51,13 +52,17 @@ impl Gc {
 pub async fn fsck(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
     let checked = storage.open_existing().await?.fsck().await?;
     if as_json {
-        println!("{}", json!(checked));
+        output::json(&json!(checked))?;
     } else {
-        println!("checked {} chunks ({}): {} damaged", checked.chunks, ByteSize(checked.bytes), checked.damaged_chunks);
-        checked
-            .damaged_versions
-            .iter()
-            .for_each(|version| println!("damaged: {version}; publish its file again to repair it"));
+        output::text(&format!(
+            "checked {} chunks ({}): {} damaged",
+            checked.chunks,
+            ByteSize(checked.bytes),
+            checked.damaged_chunks
+        ))?;
+        checked.damaged_versions.iter().try_for_each(|version| {
+            output::text(&format!("damaged: {version}; publish its file again to repair it"))
+        })?;
     }
     Ok(if checked.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -89,15 +94,15 @@ impl Tokens {
             Action::Create(new) => {
                 let (token, secret) = self.storage.open(Duration::ZERO).await?.create_token(new, ACTOR).await?;
                 eprintln!("made token {} (`{}`), with the {} scope", token.id, token.name, token.scope.name());
-                println!("{secret}");
+                output::text(&secret)?;
             }
             Action::List => {
                 let tokens = self.storage.open_existing().await?.catalog.read().await?.tokens().await?;
                 if as_json {
-                    println!("{}", json!({"items": tokens, "next": null}));
+                    output::json(&json!({"items": tokens, "next": null}))?;
                     return Ok(());
                 }
-                println!("{:<5} {:<24} {:<6} {:<24} MODELS", "ID", "NAME", "SCOPE", "EXPIRES");
+                output::text(&format!("{:<5} {:<24} {:<6} {:<24} MODELS", "ID", "NAME", "SCOPE", "EXPIRES"))?;
                 for token in tokens {
                     let end = token
                         .revoked_at
@@ -105,7 +110,12 @@ impl Tokens {
                         .or(token.expires_at.map(String::from))
                         .unwrap_or("never".into());
                     let models = if token.models.is_empty() { "*".into() } else { token.models.join(",") };
-                    println!("{:<5} {:<24} {:<6} {end:<24} {models}", token.id, token.name, token.scope.name());
+                    output::text(&format!(
+                        "{:<5} {:<24} {:<6} {end:<24} {models}",
+                        token.id,
+                        token.name,
+                        token.scope.name()
+                    ))?;
                 }
             }
             Action::Revoke { id } => self.storage.open_existing().await?.revoke_token(id, ACTOR).await?,

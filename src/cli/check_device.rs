@@ -6,6 +6,7 @@ use anyhow::ensure;
 use rayon::prelude::*;
 use serde_json::json;
 
+use super::output;
 use crate::cast::{Backend, BackendChoice, Block, Conversion, DeviceChoice};
 use crate::tensor::{BLOCK, Dtype};
 
@@ -62,14 +63,15 @@ impl CheckDevice {
         let (native, ours) = (throughput(&Backend::Native, self.mebibytes)?, throughput(&torch, self.mebibytes)?);
         let (device, threads) = (torch.device(), crate::cpu::threads());
         if as_json {
-            println!(
-                "{}",
-                json!({"device": device, "identical_casts": checked, "threads": threads, "native_gb_per_s": native, "torch_gb_per_s": ours})
-            );
+            output::json(
+                &json!({"device": device, "identical_casts": checked, "threads": threads, "native_gb_per_s": native, "torch_gb_per_s": ours}),
+            )?;
         } else {
-            println!("torch on {device} and native agree on {checked} casts, and on what they lost");
-            println!("f32 to fp16 with error statistics, from and to host memory, on {threads} threads:");
-            println!("  native on cpu: {native:.2} GB/s\n  torch on {device}: {ours:.2} GB/s");
+            output::text(&format!("torch on {device} and native agree on {checked} casts, and on what they lost"))?;
+            output::text(&format!(
+                "f32 to fp16 with error statistics, from and to host memory, on {threads} threads:"
+            ))?;
+            output::text(&format!("  native on cpu: {native:.2} GB/s\n  torch on {device}: {ours:.2} GB/s"))?;
         }
         Ok(())
     }
