@@ -33,7 +33,7 @@ class Postgres:
 
 
 @contextlib.contextmanager
-def run_postgres():
+def run_postgres(fsync=False):
     with contextlib.ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="statehouse-postgres-")))
         prefix, as_user = SERVERS, {"cwd": home}
@@ -52,7 +52,7 @@ def run_postgres():
         (home / "password").chmod(0o644)
         options = "-D data -U test -A password --pwfile password -E UTF8 --no-locale --no-sync"
         subprocess.check_output([prefix / "bin/initdb", *options.split()], **as_user)
-        options = f"-D data -h 127.0.0.1 -p {postgres.port} -F -N 300 -c unix_socket_directories="
+        options = f"-D data -h 127.0.0.1 -p {postgres.port} -c fsync={fsync} -N 300 -c unix_socket_directories="
         process = Process([prefix / "bin/postgres", *options.split()], home / "postgres", **as_user)
         stack.callback(process.stop, signal.SIGQUIT)
         process.wait_until(lambda: "ready to accept connections" in process.log, "Postgres to start")
