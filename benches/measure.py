@@ -1,0 +1,73 @@
+"""Clocks, timed transfers, and what /proc says about a process."""
+
+import os
+import platform
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+MIB = 1 << 20
+CURL = ["curl", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*", "--globoff"]
+
+
+def check(condition: object, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def curl(*arguments: str | Path) -> float:
+    """Seconds that one request took, by curl's clock."""
+    done = subprocess.run([*CURL, "--write-out", "%{stderr}%{time_total}", *arguments], capture_output=True, text=True)
+    check(done.returncode == 0, f"curl {arguments}: {done.stderr} {done.stdout}")
+    return float(done.stderr)
+
+
+def upload(file: Path, url: str) -> float:
+    warm(file)
+    return curl("--upload-file", file, url)
+
+
+def download(url: str) -> float:
+    os.sync()
+    return curl("--output", os.devnull, url)
+
+
+def warm(*files: Path) -> None:
+    """Put the inputs in the page cache and flush dirty pages, so that nobody pays for another's disk traffic."""
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+    os.sync()
+
+
+def _field(path: str, name: str) -> str:
+    lines = (line.partition(":") for line in Path(path).read_text().splitlines())
+    return next((value.strip() for key, _, value in lines if key.strip() == name), "unknown")
+
+
+def peak_mib(pid: int) -> float:
+    return int(_field(f"/proc/{pid}/status", "VmHWM").split()[0]) / 1024
+
+
+def bytes_read(pid: int) -> int:
+    return int(_field(f"/proc/{pid}/io", "rchar"))
+
+
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def machine() -> dict[str, object]:
+    return {
+        "cpu": _field("/proc/cpuinfo", "model name"),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory": _field("/proc/meminfo", "MemTotal"),
+        "kernel": platform.release(),
+        "nice": os.nice(0),
+    }

@@ -1,0 +1,130 @@
+"""Turns samples into figures, and sets them against the targets."""
+
+import contextlib
+import operator
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+NAMES = {
+    "embedded": "Statehouse, embedded",
+    "postgres": "Statehouse, Postgres and S3",
+    "mlflow": "MLflow",
+    "nginx": "nginx",
+    "pytorch": "PyTorch script",
+    "zipnn": "ZipNN",
+}
+HOLDS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
+
+
+class Figures(dict[str, float]):
+    """Each measurement by `who.what`: the median of its samples, or the largest for a peak or a worst case."""
+
+    def __init__(self, results: dict[str, Any]) -> None:
+        for section in results.values():
+            for key, samples in section["samples"].items():
+                self[key] = max(samples) if "_peak_" in key or "_worst_" in key else statistics.median(samples)
+
+
+@dataclass
+class Target:
+    """A figure, or its ratio to another. A key without a dot is that of the back end in question."""
+
+    title: str
+    sign: str
+    limit: float
+    unit: str
+    key: str
+    over: str | None = None
+
+    def cell(self, figures: Figures, backend: str) -> str:
+        def get(key: str) -> float:
+            return figures[key if "." in key else f"{backend}.{key}"]
+
+        with contextlib.suppress(KeyError):
+            value = get(self.key) / (get(self.over) if self.over else 1)
+            text = number(value) + self.unit
+            return text if HOLDS[self.sign](value, self.limit) else f"**{text}, missed**"
+        return "not run"
+
+
+def _faster(title: str, limit: float, peer: str, key: str) -> Target:
+    return Target(title, "≥", limit, "×", f"{peer}.{key}", key)
+
+
+def _growth(title: str, limit: float, key: str, small: int) -> Target:
+    return Target(title, "≤", limit, "×", key.format(10 * small), key.format(small))
+
+
+TARGETS = [
+    Target("SmolLM2 child, bytes on disk over bytes uploaded", "≤", 0.5, "", "smollm2_ratio"),
+    Target("DistilBERT child, the same", "≤", 0.565, "", "distilbert_ratio"),
+    Target("Training run of eight checkpoints, the same", "≤", 0.78, "", "run_ratio"),
+    Target("GPT-2 alone, the same", "≤", 0.845, "", "gpt2_ratio"),
+    Target("GPT-2 with a new last block adds", "≤", 30, " MB", "lastblock_mb"),
+    _faster("Publish GPT-2, speed over MLflow's", 1.5, "mlflow", "gpt2_upload_s"),
+    _faster("Download GPT-2, speed over MLflow's", 5, "mlflow", "gpt2_download_s"),
+    Target("Download GPT-2, time over nginx's", "≤", 2.5, "×", "gpt2_download_s", "nginx.gpt2_download_s"),
+    Target("Download it as fp16, time over the original's", "≤", 1.25, "×", "gpt2_fp16_download_s", "gpt2_download_s"),
+    _faster("Publish the DistilBERT child, speed over MLflow's", 1, "mlflow", "distilbert_upload_s"),
+    _faster("Download the DistilBERT child, speed over MLflow's", 1, "mlflow", "distilbert_download_s"),
+    Target("Download the run's deepest delta, time over its first", "≤", 5, "×", "run_deepest_s", "run_first_s"),
+    Target("Version lookups, rate over MLflow's", "≥", 50, "×", "lookups_per_s", "mlflow.lookups_per_s"),
+    _faster("Stored fp16 cast of GPT-2, speed over the script's work", 1, "pytorch", "cast_s"),
+    _faster("First diff of the GPT-2 pair, speed over PyTorch's", 10, "pytorch", "diff_s"),
+    Target("Rank 10,000 versions by a metric", "<", 100, " ms", "rank_ms"),
+    Target("Read for a 64 KiB tensor of a 5 GiB version", "≤", 1024, " KiB", "sized_5120_small_read_kib"),
+    _growth("Ten times the bytes: publish time", 12, "sized_{}_upload_s", 512),
+    _growth("Ten times the bytes: download time", 12, "sized_{}_download_s", 512),
+    _growth("Ten times the bytes: peak memory", 1.25, "sized_{}_peak_mib", 512),
+    _growth("Ten times the bytes: a cast job's peak memory", 1.25, "sized_{}_cast_peak_mib", 512),
+    _growth("Ten times the tensors: publish time", 12, "tensors_{}_upload_s", 10_000),
+    _growth("Ten times the tensors: download time", 12, "tensors_{}_download_s", 10_000),
+    Target("Peak memory through everything on GPT-2", "<", 256, " MiB", "gpt2_peak_mib"),
+    Target("Peak memory on 5 GiB", "<", 256, " MiB", "sized_5120_peak_mib"),
+    Target("Peak memory under eight publishes at once", "<", 512, " MiB", "eight_peak_mib"),
+    Target("Cores that the server keeps busy in a publish", "≥", 1.25, "", "publish_cores"),
+    Target("Slowest health check during a publish", "<", 100, " ms", "healthz_worst_ms"),
+]
+
+ABSOLUTE = {
+    "smollm2_ratio": "SmolLM2 child, stored over uploaded",
+    "distilbert_ratio": "DistilBERT child, stored over uploaded",
+    "run_ratio": "Training run, stored over uploaded",
+    "gpt2_upload_s": "Publish GPT-2, s",
+    "gpt2_download_s": "Download GPT-2, s",
+    "gpt2_fp16_download_s": "Download GPT-2 as fp16, s",
+    "distilbert_upload_s": "Publish the DistilBERT child, s",
+    "distilbert_download_s": "Download the DistilBERT child, s",
+    "run_first_s": "Download the run's first checkpoint, s",
+    "run_deepest_s": "Download its deepest delta, s",
+    "lookups_per_s": "Version lookups per second",
+    "cast_s": "Cast GPT-2 to fp16, s",
+    "diff_s": "Diff the GPT-2 pair, s",
+    "sized_5120_upload_s": "Publish 5 GiB, s",
+    "sized_5120_download_s": "Download 5 GiB, s",
+    "sized_5120_cast_s": "Cast 5 GiB to fp16, s",
+    "sized_5120_cast_peak_mib": "Peak memory of that cast, MiB",
+    "tensors_100000_upload_s": "Publish 100,000 tensors, s",
+    "tensors_100000_download_s": "Download 100,000 tensors, s",
+    "tensors_100000_peak_mib": "Peak memory on 100,000 tensors, MiB",
+}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def table(figures: Figures) -> str:
+    backends = ("embedded", "postgres")
+    targets = [[t.title, f"{t.sign} {t.limit:g}{t.unit}", *(t.cell(figures, b) for b in backends)] for t in TARGETS]
+    absolute = [
+        [title, *(number(figures[f"{who}.{key}"]) if f"{who}.{key}" in figures else "" for who in NAMES)]
+        for key, title in ABSOLUTE.items()
+    ]
+    against = _markdown(["", "Target", "Embedded", "Postgres and S3"], targets)
+    return against + "\n" + _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
