@@ -23,5 +23,6 @@ mod store;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod web;
 
 pub use cli::main;

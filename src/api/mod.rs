@@ -29,6 +29,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::IntoResponse;
 use axum::routing::get;
+pub use body::small_body;
 pub use problem::{Answer, Problem};
 use tokio_util::task::TaskTracker;
 use tower_http::catch_panic::CatchPanicLayer;
@@ -104,7 +105,8 @@ pub fn openapi() -> serde_json::Value {
     document::complete(&documented().into_openapi())
 }
 
-pub fn router(app: App) -> Router {
+/// `pages` are served beside the API, behind the same guard.
+pub fn router(app: App, pages: Router<App>) -> Router {
     let (routes, api) = documented().split_for_parts();
     let swagger = Config::new(["/openapi.json"])
         .validator_url("none")
@@ -133,6 +135,7 @@ pub fn router(app: App) -> Router {
         )
         .route("/signed/{token}/{name}", get(links::follow_link))
         .merge(hub::routes())
+        .merge(pages)
         .merge(
             SwaggerUi::new("/docs").external_url_unchecked("/openapi.json", document::complete(&api)).config(swagger),
         )

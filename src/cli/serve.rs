@@ -15,10 +15,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::storage::{Storage, duration, size};
+use crate::api::App;
 use crate::api::guard::Access;
-use crate::api::{App, router};
 use crate::cast::{Backend, BackendChoice, DeviceChoice};
 use crate::registry::{Collection, Registry, Spool};
+use crate::web::router;
 use crate::{cpu, jobs};
 
 #[derive(clap::Args)]
