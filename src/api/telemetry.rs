@@ -19,10 +19,12 @@ use crate::catalog::{Totals, random_id};
 const BUCKETS: [f64; 8] = [0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, f64::INFINITY];
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
+type Labels = (String, &'static str, u16);
+
 #[derive(Default)]
 pub struct Telemetry {
     /// By route, method and status: how many requests fell within each bucket, and their seconds.
-    requests: Mutex<BTreeMap<(String, &'static str, u16), ([u64; 8], f64)>>,
+    requests: Mutex<BTreeMap<Labels, ([u64; 8], f64)>>,
     downloaded: AtomicU64,
 }
 

@@ -1,5 +1,6 @@
 //! One SQL text for both databases. Statements use `?`, and columns are integers, text, doubles and bytes.
 
+use sqlx::database::HasStatementCache;
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::query::Query;
@@ -98,13 +99,12 @@ impl Sql {
         self
     }
 
-    fn query<DB: Database>(self) -> Query<'static, DB, DB::Arguments>
+    fn query<DB: Database + HasStatementCache>(self) -> Query<'static, DB, DB::Arguments>
     where
         for<'q> Option<i64>: Encode<'q, DB> + Type<DB>,
         for<'q> Option<f64>: Encode<'q, DB> + Type<DB>,
         for<'q> Option<String>: Encode<'q, DB> + Type<DB>,
         for<'q> Option<Vec<u8>>: Encode<'q, DB> + Type<DB>,
-        DB: sqlx::database::HasStatementCache,
     {
         // Long lists vary in length, and would only crowd the statement cache.
         let query = sqlx::query(AssertSqlSafe(self.text)).persistent(self.args.len() <= 32);

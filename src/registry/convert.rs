@@ -139,7 +139,13 @@ impl Registry {
             let source = Source::new(manifest, View::bytes(id as u32, 0, storage.len));
             tasks.extend(steps(storage.len, BLOCK).map(|bytes| (vec![source.part(bytes)], ())));
         }
-        self.read(tasks, |batch| batch.map(|task| task.map(drop)).collect::<Result<()>>()).await?.try_collect().await
+        self.read(tasks, |batch| {
+            let mut batch = batch;
+            Iterator::try_for_each(&mut batch, |task| task.map(drop))
+        })
+        .await?
+        .try_collect()
+        .await
     }
 }
 

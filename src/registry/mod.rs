@@ -31,7 +31,7 @@ use anyhow::{Context, bail};
 pub use collect::{Collected, Collection};
 pub use download::Prepared;
 pub use fsck::Checked;
-pub use metrics::{Imported, ModelMetrics, Series, VersionMetrics, WeightHealth};
+pub use metrics::{Imported, ModelMetrics, Series, VersionMetrics};
 pub use options::{Labels, Options, Publish, flag};
 pub use publish::Published;
 pub use spool::{Spool, Spooling, check_file_name};

@@ -85,11 +85,13 @@ impl ObjectStore for Shared {
     }
 }
 
+type Tensors = Vec<(&'static str, Vec<u8>)>;
+
 struct Fixture {
     registry: Registry,
     faulty: Arc<Faulty>,
     /// What was acknowledged and not deleted, with the tensors that it holds.
-    promised: Vec<(Version, Vec<(&'static str, Vec<u8>)>)>,
+    promised: Vec<(Version, Tensors)>,
     _folder: tempfile::TempDir,
 }
 

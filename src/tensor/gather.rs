@@ -138,7 +138,7 @@ mod tests {
         fn any_range_of_any_view_equals_indexing_element_by_element(
             axes in prop::collection::vec((1..7u64, prop_oneof![0..9u64, 900..3000u64]), 0..5),
             offset in 0..5u64,
-            cut in (0.0..=1.0, 0.0..=1.0),
+            cut in (0.0..=1.0f64, 0.0..=1.0f64),
         ) {
             let (shape, strides): (Vec<u64>, Vec<u64>) = axes.iter().copied().unzip();
             let view = View { offset: offset * 4, ..View::new(0, Dtype::U32, shape) }.strided(strides);

@@ -1,0 +1,19 @@
+//! The registry's parsers alone, so that the targets build without its server.
+#![allow(dead_code, unused_imports)]
+
+#[path = "../../src/analysis"]
+pub mod analysis {
+    mod csv_log;
+    mod json_log;
+    pub mod log;
+}
+#[path = "../../src/catalog/names.rs"]
+mod catalog;
+#[path = "../../src/formats/mod.rs"]
+mod formats;
+#[path = "../../src/fuzz.rs"]
+pub mod fuzz;
+#[path = "../../src/normalize/mod.rs"]
+mod normalize;
+#[path = "../../src/tensor/mod.rs"]
+mod tensor;
