@@ -114,7 +114,12 @@ pub fn main() -> ExitCode {
         Command::Worker(work) => work.threads(),
         _ => 0,
     });
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    // Each blocking thread keeps freed buffers of its own, so their number shows in the memory that is held.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads((4 * crate::cpu::threads()).max(8))
+        .enable_all()
+        .build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));
         runtime.shutdown_background();
         outcome

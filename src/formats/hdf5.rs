@@ -27,7 +27,12 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
         return Err(ReadError::Truncated("the HDF5 data".into()));
     }
     // Links can form cycles; an honest file has no more objects than it has room to describe.
-    let mut walk = Walk { reading, found: Arrays::new(), objects_left: limits::TENSORS.min(file.len() / 16) };
+    let mut walk = Walk {
+        reading,
+        found: Arrays::new(),
+        file_len: file.len(),
+        objects_left: limits::TENSORS.min(file.len() / 16),
+    };
     walk.group(&source.root(), "", 0)?;
     let (writer, root) = arrays::arrange(walk.found, reading);
     reading.finish(if writer == Writer::Chainer { "chainer-hdf5" } else { "hdf5" }, root)
@@ -37,6 +42,7 @@ struct Walk<'a, 'r> {
     reading: &'a mut Reading<'r>,
     found: Arrays,
     objects_left: u64,
+    file_len: u64,
 }
 
 impl Walk<'_, '_> {
@@ -68,7 +74,18 @@ impl Walk<'_, '_> {
         };
         let view = View { swap, ..View::new(0, dtype, dataset.shape().map_err(broken)?) };
         let chunk = match dataset.layout().map_err(broken)? {
-            Layout::Chunked { chunk_shape, .. } => chunk_shape,
+            Layout::Chunked { chunk_shape, .. } => {
+                // The library allocates what the index says that a chunk takes, before it looks at the file.
+                if dataset
+                    .chunks()
+                    .map_err(broken)?
+                    .iter()
+                    .any(|chunk| chunk.address.saturating_add(chunk.storage_size) > self.file_len)
+                {
+                    return Err(ReadError::Truncated(format!("a chunk of dataset `{name}`")));
+                }
+                chunk_shape
+            }
             // A null dataspace, which is how Chainer writes None.
             Layout::Contiguous { size: 0, .. } | Layout::Compact { size: 0 } if view.shape.is_empty() => {
                 return Ok(Value::Opaque(Opaque::Uninitialized));

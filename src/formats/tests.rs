@@ -163,3 +163,10 @@ fn declared_sizes_allocate_nothing() {
     }
     assert_eq!(read(&[("x", b"\x80\x02Nr\xff\xff\xff\xff.")]).unwrap().root.tensors(), 0);
 }
+
+#[test]
+fn an_hdf5_chunk_that_is_larger_than_its_file_is_refused_before_it_is_read() {
+    let file = include_bytes!("../../tests/fixtures/hdf5-chunk-beyond-the-file.h5.gz");
+    let error = read(&[("x", file)]).unwrap_err().to_string();
+    assert!(error.contains("ends inside a chunk of dataset"), "{error}");
+}
