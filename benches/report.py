@@ -45,7 +45,7 @@ class Target:
             value = get(self.key) / (get(self.over) if self.over else 1)
             text = number(value) + self.unit
             return text if HOLDS[self.sign](value, self.limit) else f"**{text}, missed**"
-        return "not run"
+        return "not measured"
 
 
 def _faster(title: str, limit: float, peer: str, key: str) -> Target:
