@@ -130,7 +130,7 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
         .map(|(path, record)| (path.clone(), bounded_json(&checkpoint, record, &mut budget)))
         .collect();
 
-    let (weights, renamed) = manifest.name(selection.key, selection.members)?;
+    let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index])?;
     let mut warnings = [std::mem::take(&mut checkpoint.warnings), selection.warnings, renamed.warnings].concat();
     let opaque = |uninitialized: bool| {
         let names = weights.entries.iter().filter(

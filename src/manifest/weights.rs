@@ -10,7 +10,7 @@ use super::{Manifest, Tensor};
 use crate::cast::{CastError, CastPlan, Recipe, Subject};
 use crate::catalog::WeightsInfo;
 use crate::normalize::{self, NormalizeError, Path, Renamed, is_master_key, norm_layers};
-use crate::tensor::{Digest, Opaque};
+use crate::tensor::{Digest, Opaque, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -38,14 +38,16 @@ pub struct Weight {
 }
 
 impl Manifest {
-    /// Names some of the entries. The second result reports on the renaming.
-    pub(super) fn name(
+    /// Names some of the entries, given the view of each tensor. The second result reports on the renaming.
+    pub(super) fn name<'a>(
         &self,
         key: Option<String>,
         members: Vec<(usize, Path)>,
+        view: impl Fn(usize) -> &'a View,
     ) -> Result<(Weights, Renamed<Item>), NormalizeError> {
         let mut renamed = self.naming.apply(members.into_iter().map(|(index, path)| (path, self.entries[index].1)))?;
-        let shape = |item: &Item| self.tensor(*item).map_or(&[][..], |tensor| &tensor.view.shape);
+        let shape =
+            |item: &Item| if let Item::Tensor(index) = item { view(*index as usize).shape.as_slice() } else { &[] };
         let norms =
             norm_layers(&renamed.named.iter().map(|(name, item)| (name.as_str(), shape(item))).collect::<Vec<_>>());
         let entries =
@@ -62,7 +64,7 @@ impl Manifest {
     /// Everything under a dotted key.
     pub fn group(&self, key: &str) -> Result<Weights, NormalizeError> {
         let members = normalize::members(self.entries.iter().map(|(path, _)| path), key)?;
-        Ok(self.name(Some(key.into()), members)?.0)
+        Ok(self.name(Some(key.into()), members, |index| &self.tensors[index].view)?.0)
     }
 
     pub fn tensor(&self, item: Item) -> Option<&Tensor> {

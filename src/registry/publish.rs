@@ -124,7 +124,6 @@ impl Registry {
             }
         }
         if publish.options.dry_run {
-            accepted.preview.summary.warnings.push(Warning::new("dry_run", "this was a dry run: nothing was stored"));
             return Ok(Published { version: accepted.preview, created: false });
         }
         if retried.is_some()

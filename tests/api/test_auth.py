@@ -153,7 +153,7 @@ def test_the_life_of_a_token_leaves_its_secret_nowhere(deployment, model):
     succeeded(deployment.run("token", "revoke", token["id"]))
     problem(client.get("/v1/models"), 401, "revoked")
     assert "revoked" in succeeded(deployment.run("token", "list"))
-    assert deployment.run("token", "revoke", 99).returncode == 1
+    assert deployment.run("token", "revoke", 99).returncode == 4
 
     if deployment.postgres:
         at_rest = deployment.postgres.sql(

@@ -48,7 +48,10 @@ def test_wrapper_prefixes_are_stripped_and_a_second_pass_changes_nothing(embedde
     ids=str,
 )
 def test_only_whole_segments_are_removed(embedded, model, before, query, after):
-    assert embedded.publish(model, {before: randn(2), "other": randn(3)}, **query)["warnings"] == []
+    warnings = embedded.publish(model, {before: randn(2), "other": randn(3)}, **query)["warnings"]
+    assert [warning["code"] for warning in warnings] == (
+        ["strip_unused"] if "strip" in query and before == after else []
+    )
     assert_same(embedded.weights(model), {after: randn(2), "other": randn(3)})
 
 
