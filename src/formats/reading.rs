@@ -25,7 +25,6 @@ pub struct Checkpoint {
     pub storages: Vec<Storage>,
     /// Where the format itself says that the weights are.
     pub weights_key: Option<String>,
-    pub framework: Option<String>,
     pub devices: BTreeSet<String>,
     /// Pickle globals outside plain data.
     pub globals: BTreeSet<String>,

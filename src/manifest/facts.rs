@@ -95,7 +95,7 @@ impl Facts {
 
         let framework = FRAMEWORKS.iter().find_map(|(key, name)| Some(format!("{name} {:.64}", find(key)?.text()?)));
         let provenance = Provenance {
-            framework: framework.or(checkpoint.framework.clone()),
+            framework,
             devices: checkpoint.devices.iter().cloned().collect(),
             values: values(checkpoint, &beside),
             groups: groups(flat, &chosen, &holds_weights),
