@@ -4,6 +4,7 @@
 
 mod analysis;
 mod api;
+mod buffer;
 mod cast;
 mod catalog;
 mod cli;

@@ -1,7 +1,7 @@
 //! The publish routes.
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -71,13 +71,14 @@ pub async fn publish(
     };
     publish.options.check()?;
     publish.options.parent.iter().try_for_each(|parent| route.caller.reach(&parent.model))?;
-    let mut stopwatch = Stopwatch::default();
-    let spooling = receive(&app, &route.caller, route.text("ref"), &publish.options, &headers, body).await?;
-    stopwatch.lap("receive");
-    // Once the upload is whole, it is seen through even if its client goes.
-    let registry = app.registry.clone();
-    let work = async move { (registry.publish(&publish, spooling, &mut stopwatch).await, stopwatch) };
-    let (published, stopwatch) = app.tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)?;
+    let (spooling, tasks) = (app.spool.admit(body.size_hint().exact())?, app.tasks.clone());
+    // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
+    let work = async move {
+        let (mut stopwatch, arrivals) = (Stopwatch::default(), spooling.arrivals());
+        let receiving = receive(&app, &route, &publish.options, &headers, body, spooling);
+        (app.registry.publish(&publish, arrivals, receiving, &mut stopwatch).await, stopwatch)
+    };
+    let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)?;
     let Published { version, created } = published?;
     let (status, location) = match &version.job {
         Some(job) => (StatusCode::ACCEPTED, format!("/v1/jobs/{}", job.id)),

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
@@ -11,10 +11,11 @@ use tokio::task::yield_now;
 
 use super::App;
 use super::body::frames;
+use super::extract::Route;
 use super::problem::{Answer, Problem};
 use crate::error::{Error, Result};
 use crate::formats::ReadError;
-use crate::registry::{Caller, Options, Spooling};
+use crate::registry::{Options, Spooling};
 use crate::tensor::Digest;
 
 /// The parser holds everything between files in memory. This is far more than a part's headers and one read.
@@ -22,11 +23,11 @@ const BETWEEN_PARTS: u64 = 16 << 20;
 
 pub async fn receive(
     app: &App,
-    caller: &Caller,
-    name: Option<&str>,
+    route: &Route,
     options: &Options,
     headers: &HeaderMap,
     body: Body,
+    mut spooling: Spooling,
 ) -> Answer<Spooling> {
     if headers.contains_key(header::CONTENT_RANGE) {
         return Err(Problem::invalid(
@@ -35,7 +36,6 @@ pub async fn receive(
     }
     let content_digest = content_digest(headers)?;
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let mut spooling = app.spool.admit(body.size_hint().exact())?;
     let mut body = frames(body, app);
     let mut whole = None;
     if !options.upload.is_empty() {
@@ -43,7 +43,7 @@ pub async fn receive(
             return Err(Problem::invalid("`upload` takes the place of the body, so send none"));
         }
         for id in &options.upload {
-            app.registry.spool_upload(id, caller, &mut spooling).await?;
+            app.registry.spool_upload(id, &route.caller, &mut spooling).await?;
         }
     } else if content_type.to_lowercase().starts_with("multipart/") {
         let boundary = multer::parse_boundary(content_type).map_err(multipart_error)?;
@@ -59,7 +59,7 @@ pub async fn receive(
         drop(body);
         whole = hasher.map(|hasher| Digest(hasher.finalize().into()));
     } else {
-        spooling.add(name.unwrap_or("checkpoint"), body).await?;
+        spooling.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
     }
     let files: Vec<Digest> = spooling.upload().files.iter().map(|file| file.sha256).collect();
     let first = *files.first().ok_or(ReadError::Empty)?;

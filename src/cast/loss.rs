@@ -2,7 +2,8 @@
 
 use multiversion::multiversion;
 
-use crate::tensor::{Dtype, RUN, widen};
+use crate::tensor::Dtype;
+use crate::tensor::halves::{from_bf16, from_f16};
 
 const LANES: usize = 16;
 
@@ -19,18 +20,9 @@ pub struct Loss {
 }
 
 impl Loss {
+    /// Compares values of one of the four float types with their cast.
     pub fn measure(from: Dtype, source: &[u8], to: Dtype, cast: &[u8]) -> Self {
-        let (mut before, mut after) = ([0.0; RUN], [0.0; RUN]);
-        (source.chunks(from.run_bytes()).zip(cast.chunks(to.run_bytes()))).fold(
-            Self::default(),
-            |total, (source, cast)| {
-                let count = widen(from, source, &mut before).len();
-                widen(to, cast, &mut after);
-                before[count..].fill(0.0);
-                after[count..].fill(0.0);
-                total.merge(compare(&before, &after, overflow_edge(to)))
-            },
-        )
+        compare(from, source, to, cast)
     }
 
     pub fn merge(self, other: Self) -> Self {
@@ -58,23 +50,63 @@ pub fn overflow_edge(to: Dtype) -> f64 {
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn compare(before: &[f64; RUN], after: &[f64; RUN], edge: f64) -> Loss {
+fn compare(from: Dtype, source: &[u8], to: Dtype, cast: &[u8]) -> Loss {
+    match from {
+        Dtype::F64 => compare_from(source, f64::from_le_bytes, to, cast),
+        Dtype::F16 => compare_from(source, |bytes| from_f16(bytes).into(), to, cast),
+        Dtype::BF16 => compare_from(source, |bytes| from_bf16(bytes).into(), to, cast),
+        _ => compare_from(source, |bytes| f32::from_le_bytes(bytes).into(), to, cast),
+    }
+}
+
+#[inline(always)]
+fn compare_from<const FROM: usize>(source: &[u8], read: impl Fn([u8; FROM]) -> f64, to: Dtype, cast: &[u8]) -> Loss {
+    let (before, edge) = ((source, read), overflow_edge(to));
+    match to {
+        Dtype::F16 => in_lanes(before, (cast, |bytes| from_f16(bytes).into()), edge),
+        Dtype::BF16 => in_lanes(before, (cast, |bytes| from_bf16(bytes).into()), edge),
+        _ => in_lanes(before, (cast, |bytes| f32::from_le_bytes(bytes).into()), edge),
+    }
+}
+
+/// The elements in rows, and a last row filled up with zeros, which lose nothing.
+#[inline(always)]
+fn rows<const WIDTH: usize>(bytes: &[u8]) -> (&[[[u8; WIDTH]; LANES]], [[[u8; WIDTH]; LANES]; 1]) {
+    let ((rows, rest), mut last) = (bytes.as_chunks().0.as_chunks(), [[0; WIDTH]; LANES]);
+    last[..rest.len()].copy_from_slice(rest);
+    (rows, [last])
+}
+
+/// Fixed lanes keep the order of additions, and so the result, the same on every processor.
+#[inline(always)]
+fn in_lanes<const FROM: usize, const TO: usize>(
+    (source, read_source): (&[u8], impl Fn([u8; FROM]) -> f64),
+    (cast, read_cast): (&[u8], impl Fn([u8; TO]) -> f64),
+    edge: f64,
+) -> Loss {
     let (mut largest, mut errors, mut sources) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
-    for (before, after) in before.as_chunks::<LANES>().0.iter().zip(after.as_chunks::<LANES>().0) {
-        for lane in 0..LANES {
-            let finite = after[lane].abs() < f64::INFINITY;
-            let source = if finite { before[lane] } else { 0.0 };
-            let error = if finite { (after[lane] - before[lane]).abs() } else { 0.0 };
-            largest[lane] = if error > largest[lane] { error } else { largest[lane] };
-            errors[lane] += error * error;
-            sources[lane] += source * source;
+    let (mut overflowed, mut flushed) = ([0; LANES], [0; LANES]);
+    let (source, cast) = (rows(source), rows(cast));
+    for (source, cast) in [(source.0, cast.0), (&source.1, &cast.1)] {
+        for (source, cast) in source.iter().zip(cast) {
+            for lane in 0..LANES {
+                let (before, after) = (read_source(source[lane]), read_cast(cast[lane]));
+                let finite = after.abs() < f64::INFINITY;
+                let counted = if finite { before } else { 0.0 };
+                let error = if finite { (after - before).abs() } else { 0.0 };
+                largest[lane] = if error > largest[lane] { error } else { largest[lane] };
+                errors[lane] += error * error;
+                sources[lane] += counted * counted;
+                overflowed[lane] += u64::from((before.abs() >= edge) & (before.abs() < f64::INFINITY));
+                flushed[lane] += u64::from((before != 0.0) & (after == 0.0));
+            }
         }
     }
     Loss {
         max_abs: largest.into_iter().fold(0.0, f64::max),
         squared_error: errors.iter().sum(),
         squared_source: sources.iter().sum(),
-        overflowed: before.iter().filter(|x| (x.abs() >= edge) & (x.abs() < f64::INFINITY)).count() as u64,
-        flushed: before.iter().zip(after).filter(|(x, y)| (**x != 0.0) & (**y == 0.0)).count() as u64,
+        overflowed: overflowed.iter().sum(),
+        flushed: flushed.iter().sum(),
     }
 }

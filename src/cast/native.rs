@@ -1,11 +1,10 @@
 //! The CPU cast kernels. Results equal PyTorch's bit for bit: everything passes through f32, rounds to nearest even,
 //! and NaNs become the canonical quiet one.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::Conversion;
+use crate::tensor::halves::{from_bf16, from_f16, to_bf16, to_f16};
 use crate::tensor::{Dtype, RUN};
 
 /// Casts whole elements of one of the four float types.
@@ -13,39 +12,37 @@ use crate::tensor::{Dtype, RUN};
 pub fn convert(from: Dtype, conversion: Conversion, bytes: &[u8]) -> Vec<u8> {
     let (width, to_width) = (from.size() as usize, conversion.to.size() as usize);
     let limit = conversion.clamp.then(|| conversion.largest());
-    let mut out = vec![0; bytes.len() / width * to_width];
-    let (mut singles, mut halves) = ([0f32; RUN], [f16::ZERO; RUN]);
-    for (run, out) in bytes.chunks(RUN * width).zip(out.chunks_mut(RUN * to_width)) {
+    let mut out = Vec::with_capacity(bytes.len() / width * to_width);
+    let (mut singles, mut cast) = ([[0; 4]; RUN], [0; 4 * RUN]);
+    for run in bytes.chunks(RUN * width) {
         let count = run.len() / width;
-        let (singles, halves) = (&mut singles[..count], &mut halves[..count]);
+        let (singles, cast) = (&mut singles[..count], &mut cast[..count * to_width]);
         match from {
-            Dtype::F64 => map(run.as_chunks().0, singles, |bytes| match (f64::from_le_bytes(bytes), limit) {
-                (x, Some(limit)) if x.is_finite() => x.clamp(-f64::from(limit), limit.into()) as f32,
-                (x, _) => x as f32,
+            Dtype::F64 => map(run.as_chunks().0, singles, |bytes| {
+                let x = f64::from_le_bytes(bytes);
+                let clamped = limit.filter(|_| x.is_finite()).map(|limit| x.clamp(-f64::from(limit), limit.into()));
+                (clamped.unwrap_or(x) as f32).to_le_bytes()
             }),
-            Dtype::F16 => {
-                map(run.as_chunks().0, halves, f16::from_le_bytes);
-                halves.convert_to_f32_slice(singles);
-            }
-            Dtype::BF16 => map(run.as_chunks().0, singles, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16)),
-            _ => map(run.as_chunks().0, singles, f32::from_le_bytes),
+            Dtype::F16 => map(run.as_chunks().0, singles, |bytes| from_f16(bytes).to_le_bytes()),
+            Dtype::BF16 => map(run.as_chunks().0, singles, |bytes| from_bf16(bytes).to_le_bytes()),
+            _ if limit.is_some() => singles.copy_from_slice(run.as_chunks().0),
+            _ => {}
         }
         if let Some(limit) = limit {
-            singles.iter_mut().for_each(|x| *x = if x.is_finite() { x.min(limit).max(-limit) } else { *x });
-        }
-        match conversion.to {
-            Dtype::F16 => {
-                halves.convert_from_f32_slice(singles);
-                map(halves, out.as_chunks_mut().0, |x| if x.is_nan() { 0x7e00 } else { x.to_bits() }.to_le_bytes());
+            for slot in singles.iter_mut() {
+                let x = f32::from_le_bytes(*slot);
+                *slot = if x.is_finite() { x.min(limit).max(-limit) } else { x }.to_le_bytes();
             }
-            Dtype::BF16 => map(singles, out.as_chunks_mut().0, |x| {
-                let rounded = x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16;
-                if x.is_nan() { 0x7fc0 } else { rounded as u16 }.to_le_bytes()
-            }),
-            _ => map(singles, out.as_chunks_mut().0, |x| {
-                if x.is_nan() { 0x7fc0_0000 } else { x.to_bits() }.to_le_bytes()
+        }
+        let singles = if from == Dtype::F32 && limit.is_none() { run.as_chunks().0 } else { &*singles };
+        match conversion.to {
+            Dtype::F16 => map(singles, cast.as_chunks_mut().0, |bytes| to_f16(f32::from_le_bytes(bytes))),
+            Dtype::BF16 => map(singles, cast.as_chunks_mut().0, |bytes| to_bf16(f32::from_le_bytes(bytes))),
+            _ => map(singles, cast.as_chunks_mut().0, |bytes| {
+                if f32::from_le_bytes(bytes).is_nan() { 0x7fc0_0000u32.to_le_bytes() } else { bytes }
             }),
         }
+        out.extend_from_slice(cast);
     }
     out
 }

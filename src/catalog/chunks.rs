@@ -85,25 +85,22 @@ impl Conn {
     }
 
     /// Records a pack that is about to be written, under a key that has never been used.
-    pub async fn new_pack(&mut self, writer: HolderId) -> Result<String> {
+    pub async fn new_pack(&mut self, writer: HolderId, size: u64) -> Result<String> {
         let key = random_id();
-        self.run(sql!("INSERT INTO packs (key, writer_id) VALUES (?, ?)", key.as_str(), writer)).await?;
+        self.run(sql!("INSERT INTO packs (key, writer_id, size) VALUES (?, ?, ?)", key.as_str(), writer, size)).await?;
         Ok(key)
     }
 
-    /// Marks a pack as written. False if its writer has been collected, and so the pack may be.
-    pub async fn seal_pack(&mut self, writer: HolderId, key: &str, size: u64) -> Result<bool> {
-        Ok(self
-            .run(sql!("UPDATE packs SET writer_id = NULL, size = ? WHERE key = ? AND writer_id = ?", size, key, writer))
-            .await?
-            == 1)
+    /// Marks packs as written. False if their writer has been collected, and so they may be.
+    pub async fn seal_packs(&mut self, writer: HolderId, keys: &[&str]) -> Result<bool> {
+        let update = sql!("UPDATE packs SET writer_id = NULL WHERE writer_id = ? AND key IN", writer);
+        Ok(self.run(update.list(keys.iter().copied())).await? == keys.len() as u64)
     }
 
-    /// Records and references the chunks of a sealed pack. A chunk that another writer stored first stays where it is,
+    /// Records and references the chunks of sealed packs. A chunk that another writer stored first stays where it is,
     /// unless it is damaged. A repair is never a delta, so links to bases cannot form a cycle.
-    pub async fn add_chunks(&mut self, holder: HolderId, chunks: &[Location]) -> Result<()> {
+    pub async fn add_chunks(&mut self, holder: HolderId, mut chunks: Vec<&Location>) -> Result<()> {
         // One order for all writers, so that they cannot deadlock.
-        let mut chunks: Vec<&Location> = chunks.iter().collect();
         chunks.sort_by_key(|chunk| chunk.hash);
         for batch in chunks.chunks(BATCH) {
             let rows = batch.iter().map(|c| {

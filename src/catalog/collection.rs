@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use sqlx::Result;
 
 use super::sql::{BATCH, Conn, Raw, Sql, digest, json, sql};
-use super::{Location, ModelId, ModelName, Time};
+use super::{HolderId, Location, ModelId, ModelName, Time};
 use crate::tensor::Digest;
 
 /// Holders whose lease has ended and that nothing points to.
@@ -52,6 +52,14 @@ impl Conn {
         let packs: Vec<(String, i64)> = self.all(delete).await?;
         self.trash(&packs).await?;
         Ok(packs.into_iter().map(|(_, size)| size).collect())
+    }
+
+    /// Moves those of a writer's packs that are not sealed to the trash, and returns them.
+    pub async fn trash_unsealed_packs(&mut self, writer: HolderId, keys: &[&str]) -> Result<Vec<(String, i64)>> {
+        let delete = sql!("DELETE FROM packs WHERE writer_id = ? AND key IN", writer).list(keys.iter().copied());
+        let packs = self.all(delete.then(sql!("RETURNING key, size"))).await?;
+        self.trash(&packs).await?;
+        Ok(packs)
     }
 
     pub async fn trash(&mut self, packs: &[(String, i64)]) -> Result<()> {

@@ -7,6 +7,7 @@
 mod arrays;
 mod detect;
 mod error;
+mod forecast;
 mod hdf5;
 pub mod limits;
 mod npz;
@@ -25,6 +26,7 @@ pub mod write;
 mod zip;
 
 pub use error::ReadError;
+pub use forecast::{FORECAST_BYTES, Forecast};
 pub use reading::{Checkpoint, Storage};
 pub use region::{Region, Scratch};
 pub use upload::{Opened, Upload, UploadedFile};

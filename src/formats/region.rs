@@ -1,6 +1,7 @@
 //! Stretches of spooled files, and the scratch file that takes whatever a reader has to decode.
 
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -52,6 +53,11 @@ impl Region {
         self
     }
 
+    /// This region and all that may yet be written after it.
+    pub fn endless(&self) -> Self {
+        Self::new(self.file.clone(), self.start, 1 << 60)
+    }
+
     /// Where this region starts in `outer`, if it lies there.
     pub fn offset_in(&self, outer: &Self) -> Option<u64> {
         let offset = self.start.checked_sub(outer.start).filter(|_| Arc::ptr_eq(&self.file, &outer.file))?;
@@ -85,6 +91,21 @@ impl Region {
 
     pub fn reader(&self) -> RegionReader {
         RegionReader { region: self.clone(), position: 0 }
+    }
+}
+
+/// Regions are equal if they are the same stretch of the same open file.
+impl PartialEq for Region {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file) && (self.start, self.len) == (other.start, other.len)
+    }
+}
+
+impl Eq for Region {}
+
+impl Hash for Region {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.start, self.len).hash(state);
     }
 }
 

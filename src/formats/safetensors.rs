@@ -32,6 +32,19 @@ pub(super) fn detect(head: &[u8]) -> bool {
 }
 
 pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
+    let (header, len) = header(file)?;
+    tensors(header, &file.after(len), reading)
+}
+
+/// What [`read`] will give if the file goes on as its header says.
+pub(super) fn foresee(start: &Region, reading: &mut Reading) -> Result<Value> {
+    let (header, len) = header(start)?;
+    let end = header.tensors.last().map_or(0, |(_, described)| described.data_offsets.1);
+    tensors(header, &start.endless().after(len).first(end), reading)
+}
+
+/// The header, with its tensors in the order of their data, and where that data starts.
+fn header(file: &Region) -> Result<(Header, u64)> {
     let len =
         file.head(8)?.try_into().map(u64::from_le_bytes).map_err(|_| ReadError::Truncated("the header".into()))?;
     within(len, limits::STRUCTURE_BYTES, "the size in bytes of the safetensors header")?;
@@ -39,7 +52,11 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
     let mut header: Header = serde_json::from_slice(&json)
         .map_err(|error| corrupt(format!("the safetensors header is invalid: {error}")))?;
     header.tensors.sort_by_key(|(_, described)| described.data_offsets);
-    let (data, mut position, mut entries) = (file.after(8 + len), 0, Vec::new());
+    Ok((header, 8 + len))
+}
+
+fn tensors(mut header: Header, data: &Region, reading: &mut Reading) -> Result<Value> {
+    let (mut position, mut entries) = (0, Vec::new());
     for (name, Described { dtype, mut shape, data_offsets: (start, end) }) in header.tensors {
         if start != position || end < start {
             return Err(corrupt(format!("tensor `{name}` overlaps another, or follows a gap")));

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use super::facts::{Facts, bounded_json};
-use super::scan::{Spooled, cut, scan};
+use super::scan::{Scans, Spooled, cut, scan};
 use super::{Item, Manifest};
 use crate::catalog::{FileInfo, Label, Normalization, Summary};
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::formats::{self, Opened, ReadError, Region, Scratch, Upload, limits};
+use crate::formats::{self, Checkpoint, Opened, ReadError, Region, Scratch, Upload, limits};
 use crate::normalize::{self, Flattened, Naming};
 use crate::stopwatch::Stopwatch;
 use crate::tensor::{Digest, Opaque, Real, Value, View, Warning, quoted};
@@ -33,21 +33,27 @@ pub struct Inspection {
     pub regions: Vec<Region>,
 }
 
-struct Structure {
-    manifest: Manifest,
-    storages: Vec<formats::Storage>,
-    views: Vec<View>,
-    chunks: Vec<Spooled>,
+/// A checkpoint's tensors, chosen and named. The manifest has no storages, files or hashes yet.
+pub(super) struct Outline {
+    pub manifest: Manifest,
+    pub views: Vec<View>,
     facts: Facts,
-    format: String,
     stripped: BTreeMap<String, u64>,
     warnings: Vec<Warning>,
+}
+
+struct Structure {
+    outline: Outline,
+    storages: Vec<formats::Storage>,
+    chunks: Vec<Spooled>,
+    format: String,
 }
 
 pub async fn inspect(
     upload: Upload,
     reading: Reading,
     spool: PathBuf,
+    scans: Scans,
     stopwatch: &mut Stopwatch,
 ) -> Result<Inspection> {
     let files = upload
@@ -55,10 +61,10 @@ pub async fn inspect(
         .iter()
         .map(|file| FileInfo { name: file.name.clone(), size: file.region.len(), sha256: file.sha256 })
         .collect();
-    let Structure { mut manifest, storages, views, chunks, facts, format, stripped, warnings } =
+    let Structure { outline: Outline { mut manifest, views, facts, stripped, warnings }, storages, chunks, format } =
         cpu::run(move || structure(&upload, reading, &spool)).await?;
     stopwatch.lap("parse");
-    let chunks = scan(&storages, views, chunks, &mut manifest).await?;
+    let chunks = scan(&storages, views, chunks, scans, &mut manifest).await?;
     let summarize = move || {
         let mut warnings = warnings;
         let broken: Vec<&str> = manifest
@@ -92,10 +98,23 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     let limit = limits::expansion(upload.size());
     let Opened { mut checkpoint, side_storages } =
         upload.open(reading.weights.as_deref(), &Scratch::new(spool, limit)?)?;
+    let mut outline = outline(&mut checkpoint, reading, limit)?;
+    let Outline { manifest, views, .. } = &mut outline;
+    manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
+    let mut storages = checkpoint.storages;
+    storages.extend(side_storages.into_iter().map(|storage| formats::Storage { crc32: None, ..storage }));
+    let mut used = vec![false; storages.len()];
+    views.iter().for_each(|view| used[view.storage as usize] = true);
+    let chunks = cut(upload, &storages, &used, manifest, |index| !checkpoint.files.contains(&index));
+    Ok(Structure { outline, storages, chunks, format: checkpoint.format })
+}
+
+/// `limit` is the most bytes that the tensors may hold.
+pub(super) fn outline(checkpoint: &mut Checkpoint, reading: Reading, limit: u64) -> Result<Outline> {
     let root = normalize::as_group(std::mem::take(&mut checkpoint.root));
     let flat = if root.tensors() == 0 { Flattened::default() } else { Flattened::of(&root)? };
     let selection = normalize::select(&root, &flat, reading.key.as_deref().or(checkpoint.weights_key.as_deref()))?;
-    let facts = Facts::gather(&checkpoint, &root, &flat, &selection);
+    let facts = Facts::gather(checkpoint, &root, &flat, &selection);
 
     let mut manifest =
         Manifest { naming: reading.naming, metadata: checkpoint.metadata.clone(), ..Manifest::default() };
@@ -127,7 +146,7 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     manifest.modules = flat
         .modules
         .iter()
-        .map(|(path, record)| (path.clone(), bounded_json(&checkpoint, record, &mut budget)))
+        .map(|(path, record)| (path.clone(), bounded_json(checkpoint, record, &mut budget)))
         .collect();
 
     let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index])?;
@@ -163,21 +182,5 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
         unused.map(|prefix| Warning::new("strip_unused", format!("no name starts with the segment `{prefix}`"))),
     );
     manifest.weights = weights;
-    manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
-
-    let mut storages = checkpoint.storages;
-    storages.extend(side_storages.into_iter().map(|storage| formats::Storage { crc32: None, ..storage }));
-    let mut used = vec![false; storages.len()];
-    views.iter().for_each(|view| used[view.storage as usize] = true);
-    let chunks = cut(upload, &storages, &used, &mut manifest, |index| !checkpoint.files.contains(&index));
-    Ok(Structure {
-        manifest,
-        storages,
-        views,
-        chunks,
-        facts,
-        format: checkpoint.format,
-        stripped: renamed.stripped,
-        warnings,
-    })
+    Ok(Outline { manifest, views, facts, stripped: renamed.stripped, warnings })
 }

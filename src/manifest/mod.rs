@@ -4,6 +4,7 @@
 mod export;
 mod facts;
 mod inspect;
+mod preview;
 mod scan;
 mod weights;
 
@@ -12,7 +13,8 @@ use std::io;
 
 pub use export::{Download, Output, Plan, Selected};
 pub use inspect::{Inspection, Reading, inspect};
-pub use scan::{Scanned, Spooled};
+pub use preview::Preview;
+pub use scan::{Scanned, Scans, Spooled};
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
 

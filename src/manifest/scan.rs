@@ -8,6 +8,7 @@ use std::sync::Arc;
 use futures_util::TryStreamExt;
 
 use super::{File, Manifest, Storage, Tensor};
+use crate::buffer::Buffer;
 use crate::cpu;
 use crate::formats::{self, ReadError, Region, Upload};
 use crate::tensor::{BLOCK, Digest, Dtype, ReadAt, Stats, View, steps};
@@ -28,8 +29,8 @@ impl Spooled {
         self.pieces.iter().map(Region::len).sum()
     }
 
-    pub fn read(&self) -> io::Result<Vec<u8>> {
-        let (mut bytes, mut position) = (vec![0; self.len() as usize], 0);
+    pub fn read(&self) -> io::Result<Buffer> {
+        let (mut bytes, mut position) = (Buffer::dirty(self.len() as usize), 0);
         for piece in &self.pieces {
             piece.read_at(0, &mut bytes[position..][..piece.len() as usize])?;
             position += piece.len() as usize;
@@ -71,6 +72,24 @@ impl Scanned {
             stats: self.stats,
             origin: None,
         }
+    }
+}
+
+/// Chunks that were scanned ahead of time, by their place in the spool, each with the type of its statistics.
+#[derive(Default)]
+pub struct Scans(HashMap<Region, (Option<Dtype>, Scanned)>);
+
+impl Scans {
+    pub fn remember(&mut self, chunk: &Spooled, scanned: Scanned) {
+        if let [region] = &chunk.pieces[..] {
+            self.0.insert(region.clone(), (chunk.dtype, scanned));
+        }
+    }
+
+    fn recall(&self, chunk: &Spooled, statistics: Option<Dtype>) -> Option<Scanned> {
+        let [region] = &chunk.pieces[..] else { return None };
+        let (dtype, scanned) = self.0.get(region)?;
+        (statistics.is_none() || statistics == *dtype).then(|| scanned.clone())
     }
 }
 
@@ -140,6 +159,7 @@ pub(super) async fn scan(
     storages: &[formats::Storage],
     views: Vec<View>,
     chunks: Vec<Spooled>,
+    scans: Scans,
     manifest: &mut Manifest,
 ) -> Result<Vec<Spooled>, ReadError> {
     let is_whole = |view: &View| view.is_plain() && view.len() == storages[view.storage as usize].region.len();
@@ -162,9 +182,13 @@ pub(super) async fn scan(
         Work::Chunk(chunk, _) => chunk.len(),
         Work::Values(_, view, _, elements) => (elements.end - elements.start) * view.dtype.size(),
     });
-    let mut results = cpu::map(batches, |work| {
+    let scans = Arc::new(scans);
+    let mut results = cpu::map(batches, move |work| {
         let scanned = match &work {
-            Work::Chunk(chunk, dtype) => Scanned::of(&chunk.read()?, *dtype),
+            Work::Chunk(chunk, dtype) => match scans.recall(chunk, *dtype) {
+                Some(scanned) => scanned,
+                None => Scanned::of(&chunk.read()?, *dtype),
+            },
             Work::Values(_, view, region, elements) => {
                 Scanned::of(&view.read(region, elements.clone())?, Some(view.dtype))
             }

@@ -46,6 +46,10 @@ impl Bases {
         Self { storages, parent: parent.clone() }
     }
 
+    pub fn has_side_file(&self, name: &str) -> bool {
+        self.parent.files.iter().any(|file| file.side && file.name == name)
+    }
+
     /// The parent's chunk in the same place, if it has the same length.
     pub fn chunk(&self, storage: u32, index: usize, len: u64) -> Option<Digest> {
         let base = &self.parent.storages[*self.storages.get(&storage)? as usize];

@@ -135,10 +135,9 @@ impl Registry {
         let Some(bytes) = bytes.filter(|bytes| damaged.is_empty() && !bytes.is_empty()) else { return Ok(false) };
         let draft = self.draft().await?;
         let copy = async {
-            let key = self.catalog.write().await?.new_pack(draft.id).await?;
-            self.store.put(&key, super::writer::coalesced(bytes)).await?;
+            let key = self.put_pack(draft.id, bytes).await?;
             let (mut tx, mut start) = (self.catalog.begin().await?, 0);
-            if !tx.seal_pack(draft.id, &key, chunks.iter().map(|chunk| chunk.stored_size).sum()).await? {
+            if !tx.seal_packs(draft.id, &[&key]).await? {
                 return Err(Error::LeaseLost);
             }
             for chunk in &chunks {
@@ -182,15 +181,21 @@ impl Registry {
             if expired.is_empty() {
                 return Ok(());
             }
-            stream::iter(expired.clone())
-                .map(|(key, _)| async move { self.store.delete(&key).await })
-                .buffer_unordered(8)
-                .try_collect::<()>()
-                .await?;
+            self.delete_trashed(&expired).await?;
             done.objects += expired.len() as u64;
             done.freed_bytes += expired.iter().map(|(_, size)| *size as u64).sum::<u64>();
-            self.catalog.write().await?.forget_trash(expired.into_iter().map(|(key, _)| key)).await?;
         }
+    }
+
+    /// Deletes the objects of packs that are in the trash, and then their rows.
+    pub(super) async fn delete_trashed(&self, packs: &[(String, i64)]) -> Result<()> {
+        if packs.is_empty() {
+            return Ok(());
+        }
+        let keys: Vec<String> = packs.iter().map(|(key, _)| key.clone()).collect();
+        let delete = |key: String| async move { self.store.delete(&key).await };
+        stream::iter(keys.clone()).map(delete).buffer_unordered(8).try_collect::<()>().await?;
+        Ok(self.catalog.write().await?.forget_trash(keys.into_iter()).await?)
     }
 }
 

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use indexmap::IndexMap;
 
 use super::Registry;
+use super::draft::Draft;
+use super::pack::{Data, NewChunk};
 use super::reader::{Decoded, Source};
-use super::writer::{Data, Draft, NewChunk};
+use super::writer::Writer;
 use crate::cast::{Backend, Block, CastPlan, Conversion, Loss};
 use crate::catalog::{CastReport, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
 use crate::error::{Error, Result};
@@ -74,10 +76,10 @@ impl Registry {
 
         let (shared, counter, micros) = (backend.clone(), progress.clone(), Arc::new(AtomicU64::new(0)));
         let busy = micros.clone();
-        let batches = self.read(tasks, move |batch| cast_batch(batch, &shared, &counter, &busy)).await?;
+        let mut batches = self.read(tasks, move |batch| cast_batch(batch, &shared, &counter, &busy)).await?;
         let mut totals = vec![(Scanned::default(), Loss::default()); ids.len()];
-        let chunks = batches.map_ok(|batch| {
-            let mut chunks = Vec::new();
+        let mut writer = Writer::new(self, draft.id);
+        while let Some(batch) = batches.try_next().await? {
             for (step, values, scanned, loss) in batch {
                 let (total, lost) = &mut totals[step.index];
                 for (offset, (block, &hash)) in values.chunks(BLOCK as usize).zip(&scanned.blocks).enumerate() {
@@ -85,14 +87,13 @@ impl Registry {
                         bases.chunk(step.index as u32, total.blocks.len() + offset, block.len() as u64)
                     });
                     let dtype = Some(step.conversion.map_or(step.from, |conversion| conversion.to));
-                    chunks.push(Ok(NewChunk { hash, dtype, base, data: Data::Memory(values.slice_ref(block)) }));
+                    writer.add(NewChunk { hash, dtype, base, data: Data::Memory(values.slice_ref(block)) }).await?;
                 }
                 total.append(&scanned);
                 *lost = lost.merge(loss);
             }
-            stream::iter(chunks)
-        });
-        let stored_bytes = self.write_chunks(draft.id, chunks.try_flatten().boxed()).await?;
+        }
+        writer.seal().await?;
         for ((tensor, storage), (scanned, _)) in cast.tensors.iter_mut().zip(&mut cast.storages).zip(&totals) {
             *tensor = crate::manifest::Tensor { origin: tensor.origin, ..scanned.tensor(tensor.view.clone()) };
             storage.chunks = scanned.blocks.clone();
@@ -110,7 +111,11 @@ impl Registry {
         }
         stopwatch.laps.push(("cast", micros.load(Relaxed) as f64 / 1000.0));
         let losses = ids.iter().copied().zip(totals.into_iter().map(|(_, loss)| loss)).collect();
-        Ok(Converted { manifest, report: report(&source, plan, &losses, backend, stopwatch), stored_bytes })
+        Ok(Converted {
+            manifest,
+            report: report(&source, plan, &losses, backend, stopwatch),
+            stored_bytes: writer.stored_bytes,
+        })
     }
 
     async fn adopt_side_files(&self, draft: &Draft, source: &Manifest, cast: &mut Manifest) -> Result<()> {

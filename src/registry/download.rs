@@ -9,8 +9,8 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use sha2::{Digest as _, Sha256};
 
 use super::Registry;
+use super::pack::coalesced;
 use super::reader::{Source, Task};
-use super::writer::coalesced;
 use crate::catalog::{Status, Version};
 use crate::cpu;
 use crate::error::{Error, Result};

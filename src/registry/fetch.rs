@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::Registry;
+use crate::buffer::Buffer;
 use crate::catalog::Location;
 use crate::error::{Error, Result};
 use crate::store::codec;
@@ -27,7 +28,7 @@ impl Fetched {
         self.decode_checking(hash, false).or_else(|_| self.decode_checking(hash, true)).map(Bytes::from)
     }
 
-    fn decode_checking(&self, hash: Digest, every_link: bool) -> Result<Vec<u8>> {
+    fn decode_checking(&self, hash: Digest, every_link: bool) -> Result<Buffer> {
         let mut chain = Vec::new();
         let mut next = Some(hash);
         while let Some(link) = next {
@@ -39,7 +40,7 @@ impl Fetched {
         for (location, encoded) in chain.into_iter().rev() {
             let decoded = codec::decode(encoded, location.size as usize, plain.as_deref()).ok();
             let is_right =
-                |bytes: &Vec<u8>| !(every_link || location.hash == hash) || Digest::of(bytes) == location.hash;
+                |bytes: &Buffer| !(every_link || location.hash == hash) || Digest::of(bytes) == location.hash;
             plain = Some(decoded.filter(is_right).ok_or(Error::Damaged(location.hash))?);
         }
         plain.ok_or(Error::Damaged(hash))
@@ -82,16 +83,9 @@ impl Registry {
             .map(<[_]>::to_vec)
             .collect();
         let read = |run: Vec<Location>| async move {
-            let (first, last) = (&run[0], &run[run.len() - 1]);
-            let (start, bytes) =
-                (first.start, self.store.get(&first.pack, first.start..last.start + last.stored_size).await?);
-            let within = |offset: u64| bytes.len().min((offset - start) as usize);
-            let cut = |chunk: Location| {
-                (chunk.hash, (bytes.slice(within(chunk.start)..within(chunk.start + chunk.stored_size)), chunk))
-            };
-            Ok::<_, Error>(
-                run.into_iter().map(cut).map(|(hash, (bytes, chunk))| (hash, (chunk, bytes))).collect::<Vec<_>>(),
-            )
+            let ranges = run.iter().map(|chunk| chunk.start..chunk.start + chunk.stored_size).collect();
+            let parts = self.store.get(&run[0].pack, ranges).await?;
+            Ok::<_, Error>(run.into_iter().zip(parts).map(|(chunk, bytes)| (chunk.hash, (chunk, bytes))))
         };
         let runs: Vec<_> = stream::iter(runs).map(read).buffer_unordered(8).try_collect().await?;
         Ok(Fetched(runs.into_iter().flatten().collect()))

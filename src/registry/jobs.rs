@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::convert::{Converted, Progress};
-use super::writer::Draft;
+use super::draft::Draft;
 use super::{Registry, find_version};
 use crate::cast::{Backend, Recipe};
 use crate::catalog::*;

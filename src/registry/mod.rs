@@ -6,16 +6,19 @@ mod collect;
 mod convert;
 mod diff;
 mod download;
+mod draft;
 mod fetch;
 mod fsck;
 mod gates;
 mod jobs;
 mod metrics;
 mod options;
+mod pack;
 mod publish;
 mod reader;
 mod resumable;
 mod spool;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -34,7 +37,7 @@ pub use fsck::Checked;
 pub use metrics::{Imported, ModelMetrics, Series, VersionMetrics};
 pub use options::{Labels, Options, Publish, flag};
 pub use publish::Published;
-pub use spool::{Spool, Spooling, check_file_name};
+pub use spool::{Arrivals, Spool, Spooling, check_file_name};
 pub use tokens::{Caller, NewToken};
 use tokio::sync::{Semaphore, watch};
 pub use versions::{ModelPatch, TensorInfo, VersionPatch};
@@ -127,7 +130,7 @@ impl Registry {
                 Default::default(),
                 Default::default(),
             ),
-            pack_slots: Arc::new(Semaphore::new((cpu::threads() + 1).clamp(3, 32))),
+            pack_slots: Arc::new(Semaphore::new((cpu::threads() + 2).min(32))),
             jobs_changed: watch::Sender::new(()),
         })))
     }

@@ -1,16 +1,15 @@
 //! Publishing: read and check everything, write the chunks to a draft, then make the version in one transaction.
-//! Every refusal that the upload can earn comes before the first write.
 
 use std::sync::Arc;
 
-use futures_util::stream;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::bases::Bases;
+use super::draft::Draft;
 use super::gates::Candidate;
-use super::writer::{Data, Draft, NewChunk};
-use super::{Options, Publish, Registry, Spooling};
+use super::staging::Staging;
+use super::{Arrivals, Options, Publish, Registry, Spooling};
 use crate::cast::Recipe;
 use crate::catalog::*;
 use crate::cpu;
@@ -40,10 +39,54 @@ struct Accepted {
 }
 
 impl Registry {
-    pub async fn publish(&self, publish: &Publish, spooling: Spooling, stopwatch: &mut Stopwatch) -> Result<Published> {
-        let upload = spooling.upload();
+    /// Publishes the upload that `receiving` gives, and whose progress `arrivals` shows.
+    pub async fn publish<E: From<Error>>(
+        &self,
+        publish: &Publish,
+        arrivals: Arrivals,
+        receiving: impl Future<Output = Result<Spooling, E>>,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Published, E> {
+        publish.options.check()?;
+        let mut staging = Staging::new(self);
+        let outcome = async {
+            let spooling = staging.receive(publish, arrivals, receiving).await?;
+            stopwatch.lap("receive");
+            let (published, request) = self.publish_once(publish, spooling.upload(), &mut staging, stopwatch).await?;
+            Ok::<_, E>((published, request, spooling))
+        };
+        let outcome = outcome.await;
+        staging.end(outcome.as_ref().ok().map(|(published, ..)| published.version.keys.source)).await;
+        let (mut published, request, spooling) = outcome?;
+        // Freeing a large file takes a while, and the answer need not wait for it.
+        tokio::task::spawn_blocking(move || drop(spooling));
+        if let Some(job) =
+            published.version.job.as_ref().map(|job| job.id).filter(|_| publish.options.wait != Some(false))
+        {
+            self.await_cast(publish, job, request, &mut published).await?;
+            stopwatch.lap("cast");
+        }
+        Ok(published)
+    }
+
+    async fn await_cast(&self, publish: &Publish, job: i64, request: Digest, published: &mut Published) -> Result<()> {
+        published.version = self.await_job(job, &published.version.at()).await?;
+        if let Some(key) = &publish.idempotency_key {
+            let (model, answer) = (published.version.keys.model, json!(published).to_string());
+            self.catalog.write().await?.put_replay(model, key, request, answer).await?;
+        }
+        Ok(())
+    }
+
+    /// Replays the answer to a request that was made before. Also gives the digest that identifies the request.
+    async fn publish_once(
+        &self,
+        publish: &Publish,
+        upload: Upload,
+        staging: &mut Staging,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<(Published, Digest)> {
         let Publish { model, options, .. } = publish;
-        options.check()?;
         // A lone file is the same file under any name.
         let mut files: Vec<_> = upload
             .files
@@ -62,24 +105,11 @@ impl Registry {
             Some(id) => replayed(&mut self.catalog.read().await?, id, publish, request).await?,
             None => None,
         };
-        let mut published = match replay {
+        let published = match replay {
             Some(published) => published,
-            None => self.publish_anew(publish, upload.clone(), (contents, request), model_id, stopwatch).await?,
+            None => self.publish_anew(publish, upload, (contents, request), model_id, staging, stopwatch).await?,
         };
-        // Freeing a large file takes a while, and the answer need not wait for it.
-        tokio::task::spawn_blocking(move || drop((upload, spooling)));
-        if let Some(job) = published.version.job.as_ref().map(|job| job.id).filter(|_| options.wait != Some(false)) {
-            published.version = self.await_job(job, &published.version.at()).await?;
-            stopwatch.lap("cast");
-            if let Some(key) = &publish.idempotency_key {
-                self.catalog
-                    .write()
-                    .await?
-                    .put_replay(published.version.keys.model, key, request, json!(published).to_string())
-                    .await?;
-            }
-        }
-        Ok(published)
+        Ok((published, request))
     }
 
     async fn publish_anew(
@@ -88,10 +118,18 @@ impl Registry {
         upload: Upload,
         digests: (Digest, Digest),
         model: Option<ModelId>,
+        staging: &mut Staging,
         stopwatch: &mut Stopwatch,
     ) -> Result<Published> {
         let parent = self.parent(publish).await?;
-        let inspection = inspect(upload, publish.options.reading()?, self.settings.spool.clone(), stopwatch).await?;
+        let inspection = inspect(
+            upload,
+            publish.options.reading()?,
+            self.settings.spool.clone(),
+            std::mem::take(&mut staging.scans),
+            stopwatch,
+        )
+        .await?;
         let (mut accepted, chunks) = accept(publish, inspection, digests)?;
         accepted.preview.parent = parent.as_ref().map(|parent| parent.at().to_string());
         let mut retried = None;
@@ -132,21 +170,14 @@ impl Registry {
             stopwatch.lap("commit");
             return Ok(published);
         }
-        let draft = self.draft().await?;
-        let outcome = async {
-            let stored = self.store_upload(&draft, &accepted.manifest, chunks, parent).await?;
-            stopwatch.lap("store");
-            self.commit(publish, &accepted, Some((&draft, stored))).await?.ok_or(Error::LeaseLost)
-        };
-        let outcome = outcome.await;
-        if !outcome.as_ref().is_ok_and(|published| published.version.keys.source == draft.id) {
-            draft.release().await;
-        }
+        let draft = staging.finish(&accepted.manifest, &chunks, parent.map(|parent| parent.keys.source)).await?;
+        stopwatch.lap("store");
+        let published = self.commit(publish, &accepted, Some(draft)).await?.ok_or(Error::LeaseLost);
         stopwatch.lap("commit");
-        outcome
+        published
     }
 
-    async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
+    pub(super) async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
         let mut conn = self.catalog.read().await?;
         match &publish.options.parent {
             Some(parent) => conn.version(parent).await?.map(Some).ok_or_else(|| Error::UnknownParent(parent.clone())),
@@ -158,29 +189,6 @@ impl Registry {
     pub(super) async fn bases(&self, child: &Arc<Manifest>, parent: Option<HolderId>) -> Option<Arc<Bases>> {
         let (child, parent) = (child.clone(), self.manifest(parent?).await.ok()?);
         Some(Arc::new(cpu::run(move || Bases::new(&child, parent)).await))
-    }
-
-    async fn store_upload(
-        &self,
-        draft: &Draft,
-        manifest: &Arc<Manifest>,
-        chunks: Vec<Spooled>,
-        parent: Option<Version>,
-    ) -> Result<u64> {
-        let bases = self.bases(manifest, parent.map(|parent| parent.keys.source)).await;
-        let mut counts = vec![0; manifest.storages.len()];
-        let chunks = chunks.into_iter().map(|chunk: Spooled| {
-            let index = counts[chunk.storage as usize];
-            counts[chunk.storage as usize] += 1;
-            let base = bases.as_ref().and_then(|bases| bases.chunk(chunk.storage, index, chunk.len()));
-            Ok(NewChunk {
-                hash: manifest.storages[chunk.storage as usize].chunks[index],
-                dtype: chunk.dtype,
-                base,
-                data: Data::Spooled(chunk),
-            })
-        });
-        Ok(tokio::try_join!(self.write_chunks(draft.id, stream::iter(chunks)), draft.put_manifest(manifest))?.0)
     }
 
     /// The one transaction. Without a draft it can only confirm a retry, and gives nothing if that no longer is one.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 
-use super::writer::{Data, NewChunk};
+use super::pack::{Data, NewChunk};
+use super::writer::Writer;
 use super::{Caller, Registry, Spooling};
 use crate::catalog::{Resumable, Time, random_id};
 use crate::cpu;
@@ -97,7 +98,7 @@ impl Registry {
         let chunks: Vec<NewChunk> = cpu::run(cut).await;
         let parts: Vec<(u64, Digest)> =
             (from..).step_by(BLOCK as usize).zip(chunks.iter().map(|chunk| chunk.hash)).collect();
-        self.write_chunks(upload.holder, stream::iter(chunks).map(Ok)).await?;
+        Writer::new(self, upload.holder).write_all(chunks.into_iter()).await?;
         let mut tx = self.catalog.begin().await?;
         upload.expires_at = Time::now() + expiry;
         tx.renew_lease(upload.holder, upload.expires_at).await?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use sha2::{Digest as _, Sha256};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::error::{Error, Result};
@@ -38,6 +38,22 @@ pub struct Spooling {
     len: u64,
     reserved: u64,
     files: Vec<UploadedFile>,
+    arrived: watch::Sender<Vec<(String, Region)>>,
+}
+
+/// The name of each file that has begun to arrive, and as much of it as is in the spool.
+pub struct Arrivals(watch::Receiver<Vec<(String, Region)>>);
+
+impl Arrivals {
+    /// Waits until a file has more than `len` bytes. Nothing if the next one begins first.
+    pub async fn beyond(&mut self, file: usize, len: u64) -> Option<(String, Region)> {
+        let is_longer = |(_, region): &(String, Region)| region.len() > len;
+        match self.0.wait_for(|files| files.len() > file + 1 || files.get(file).is_some_and(is_longer)).await {
+            Ok(files) => return Some(files[file].clone()).filter(is_longer),
+            Err(_ended) => {}
+        }
+        std::future::pending().await
+    }
 }
 
 impl Spool {
@@ -58,8 +74,15 @@ impl Spool {
     /// Admits an upload, refusing at once one whose stated size cannot fit.
     pub fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
         let file = Arc::new(tempfile::tempfile_in(&self.folder)?);
-        let mut spooling =
-            Spooling { spool: self.clone(), _slot: self.slot()?, file, len: 0, reserved: 0, files: Vec::new() };
+        let mut spooling = Spooling {
+            spool: self.clone(),
+            _slot: self.slot()?,
+            file,
+            len: 0,
+            reserved: 0,
+            files: Vec::new(),
+            arrived: watch::Sender::default(),
+        };
         spooling.reserve(size.unwrap_or(0))?;
         ensure_room(&self.folder, size.unwrap_or(0))?;
         Ok(spooling)
@@ -109,6 +132,7 @@ impl Spooling {
         }
         let mut body = std::pin::pin!(body);
         let start = self.len;
+        self.arrived.send_modify(|files| files.push((name.into(), self.region_from(start))));
         let (mut hashing, mut writing) = (tokio::spawn(async { Sha256::new() }), tokio::spawn(async { Ok(()) }));
         let mut ended = false;
         while !ended {
@@ -127,6 +151,7 @@ impl Spooling {
                 hasher
             });
             finished(writing).await??;
+            self.announce(start);
             let (file, position) = (self.file.clone(), self.len);
             writing = spawn_blocking(move || {
                 frames
@@ -137,13 +162,22 @@ impl Spooling {
             self.len += len as u64;
         }
         finished(writing).await??;
+        self.announce(start);
         let sha256 = Digest(finished(hashing).await?.finalize().into());
-        self.files.push(UploadedFile {
-            name: name.into(),
-            region: Region::new(self.file.clone(), start, self.len - start),
-            sha256,
-        });
+        self.files.push(UploadedFile { name: name.into(), region: self.region_from(start), sha256 });
         Ok(())
+    }
+
+    fn region_from(&self, start: u64) -> Region {
+        Region::new(self.file.clone(), start, self.len - start)
+    }
+
+    fn announce(&self, start: u64) {
+        self.arrived.send_modify(|files| files[self.files.len()].1 = self.region_from(start));
+    }
+
+    pub fn arrivals(&self) -> Arrivals {
+        Arrivals(self.arrived.subscribe())
     }
 
     pub fn upload(&self) -> Upload {

@@ -114,7 +114,8 @@ impl Fixture {
             ("b", weights(2, 2000, drift)),
         ];
         let mut spooling = Spool::new(self.registry.settings.spool.clone(), u64::MAX, None, 1).admit(None).unwrap();
-        spooling.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors)))])).await.unwrap();
+        let (arrivals, body) = (spooling.arrivals(), stream::iter([Ok(Bytes::from(safetensors(&tensors)))]));
+        let receiving = async { spooling.add("x", body).await.map(|()| spooling) };
         let publish = Publish {
             model: "m".parse().unwrap(),
             options,
@@ -122,7 +123,7 @@ impl Fixture {
             idempotency_key: None,
             actor: "test".into(),
         };
-        let version = self.registry.publish(&publish, spooling, &mut Default::default()).await.ok()?.version;
+        let version = self.registry.publish(&publish, arrivals, receiving, &mut Default::default()).await.ok()?.version;
         self.promised.push((version.clone(), tensors));
         Some(version)
     }

@@ -1,229 +1,157 @@
-//! Drafts: leased holders to which chunks are written before any version points to them.
+//! Writes a holder's chunks: in packs as they come, and into the catalog once they are all durable.
 //!
-//! A chunk that is already stored is only referenced. The rest go into packs, each recorded before it is written,
-//! and durable before its chunks have rows. Whatever a failure leaves is therefore known to the collector.
+//! Until that last step no other writer can see them, so a writer that gives up deletes its packs at once.
 
-use std::collections::HashSet;
-use std::io;
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap};
 
-use bytes::Bytes;
-use futures_util::stream::{FuturesUnordered, Stream, StreamExt, TryStreamExt};
-use tokio_util::task::AbortOnDropHandle;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::Registry;
-use super::fetch::Fetched;
-use crate::catalog::{Conn, HolderId, Location, Time, lost_race};
+use super::draft::lease_lost;
+use super::pack::{Data, NewChunk, Pack};
+use crate::catalog::{HolderId, Location};
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::manifest::{self, Manifest, Spooled};
-use crate::store::codec;
-use crate::tensor::{BLOCK, Digest, Dtype};
+use crate::tensor::{BLOCK, Digest};
 
 /// The plain bytes that go into one pack. It is built in memory and written in one request.
 const PACK_BYTES: u64 = 16 * BLOCK;
 const PACK_CHUNKS: usize = 8192;
-/// The most deltas between a chunk and one that stands alone.
-pub(super) const MAX_DEPTH: i64 = 4;
+/// About how many chunks one transaction records. Hashes fall all over an index, so each one rewrites much of it.
+const SEAL_CHUNKS: u64 = 1 << 16;
 
-#[derive(Clone)]
-pub(super) struct NewChunk {
-    pub hash: Digest,
-    pub dtype: Option<Dtype>,
-    /// The chunk in the same place in the parent.
-    pub base: Option<Digest>,
-    pub data: Data,
-}
-
-#[derive(Clone)]
-pub(super) enum Data {
-    Spooled(Spooled),
-    Memory(Bytes),
-}
-
-impl Data {
-    fn len(&self) -> u64 {
-        match self {
-            Self::Spooled(chunk) => chunk.len(),
-            Self::Memory(bytes) => bytes.len() as u64,
-        }
-    }
-
-    fn read(&self) -> io::Result<Bytes> {
-        match self {
-            Self::Memory(bytes) => Ok(bytes.clone()),
-            Self::Spooled(chunk) => {
-                let bytes = Some(chunk.read()?).filter(|bytes| crc32fast::hash(bytes) == chunk.crc32);
-                bytes.map(Bytes::from).ok_or_else(|| io::Error::other("the spool changed after it was hashed"))
-            }
-        }
-    }
-}
-
-pub(super) struct Draft {
-    pub id: HolderId,
+pub(super) struct Writer {
     registry: Registry,
-    _renewal: AbortOnDropHandle<()>,
+    holder: HolderId,
+    /// Every chunk that has been given, and whether the holder needs it or it was only a guess.
+    given: HashMap<Digest, bool>,
+    waiting: Vec<NewChunk>,
+    waiting_bytes: u64,
+    running: FuturesUnordered<BoxFuture<'static, Result<Option<Pack>>>>,
+    written: Vec<Pack>,
+    /// The stored size of the chunks that it has added for the holder.
+    pub stored_bytes: u64,
 }
 
-impl Registry {
-    pub(super) async fn draft(&self) -> Result<Draft> {
-        let (registry, lease) = (self.clone(), self.settings.lease);
-        let id = self.catalog.write().await?.new_holder(Time::now() + lease).await?;
-        let renewal = tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(lease / 5).await;
-                if let Err(error) =
-                    async { registry.catalog.write().await?.renew_lease(id, Time::now() + lease).await }.await
-                {
-                    tracing::warn!(%error, "a draft's lease could not be renewed");
-                }
-            }
-        });
-        Ok(Draft { id, registry: self.clone(), _renewal: AbortOnDropHandle::new(renewal) })
-    }
-
-    /// Makes a holder reference all the chunks, and returns how many bytes that added to the store.
-    pub(super) async fn write_chunks(
-        &self,
-        holder: HolderId,
-        chunks: impl Stream<Item = Result<NewChunk>> + Send,
-    ) -> Result<u64> {
-        let mut chunks = std::pin::pin!(chunks);
-        let (mut seen, mut running, mut added) = (HashSet::new(), FuturesUnordered::new(), 0);
-        loop {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while bytes < PACK_BYTES
-                && batch.len() < PACK_CHUNKS
-                && let Some(chunk) = chunks.try_next().await?
-            {
-                if seen.insert(chunk.hash) {
-                    // Plain bytes that wait in memory take as much room again as their pack.
-                    bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
-                    batch.push(chunk);
-                }
-            }
-            let last = bytes < PACK_BYTES && batch.len() < PACK_CHUNKS;
-            if !batch.is_empty() {
-                let slot = self.pack_slots.clone().acquire_owned().await.expect("the semaphore is never closed");
-                let registry = self.clone();
-                running.push(cpu::spawn(async move {
-                    let _slot = slot;
-                    registry.write_batch(holder, batch).await
-                }));
-            }
-            if last {
-                return running.try_fold(added, |sum, size| std::future::ready(Ok(sum + size))).await;
-            }
-            while let Some(Some(size)) = futures_util::FutureExt::now_or_never(running.next()) {
-                added += size?;
-            }
+impl Writer {
+    pub fn new(registry: &Registry, holder: HolderId) -> Self {
+        Self {
+            registry: registry.clone(),
+            holder,
+            given: HashMap::new(),
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            running: FuturesUnordered::new(),
+            written: Vec::new(),
+            stored_bytes: 0,
         }
     }
 
-    async fn write_batch(&self, holder: HolderId, mut chunks: Vec<NewChunk>) -> Result<u64> {
-        let mut attempts = 0;
+    pub async fn add(&mut self, chunk: NewChunk) -> Result<()> {
+        let hash = chunk.hash;
+        self.guess(chunk).await?;
+        self.given.insert(hash, true);
+        Ok(())
+    }
+
+    /// Writes a chunk that will probably be added. If it never is, it gets no row. Safe to cancel.
+    pub async fn guess(&mut self, chunk: NewChunk) -> Result<()> {
+        if self.given.contains_key(&chunk.hash) {
+            return Ok(());
+        }
+        self.given.insert(chunk.hash, false);
+        // Plain bytes that wait in memory take as much room again as their pack.
+        self.waiting_bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
+        self.waiting.push(chunk);
+        if self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
+            self.start_pack().await;
+            while let Some(Some(pack)) = self.running.next().now_or_never() {
+                self.written.extend(pack?);
+            }
+        }
+        Ok(())
+    }
+
+    async fn start_pack(&mut self) {
+        let (registry, holder) = (self.registry.clone(), self.holder);
+        let slot = registry.pack_slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let chunks = std::mem::take(&mut self.waiting);
+        self.waiting_bytes = 0;
+        self.running.push(Box::pin(cpu::spawn(async move {
+            let _slot = slot;
+            registry.write_pack(holder, chunks).await
+        })));
+    }
+
+    /// Makes the holder reference every chunk that was added. `LeaseLost` means that something was collected
+    /// meanwhile: the holder, a delta's base, or a chunk that had been found stored.
+    pub async fn seal(&mut self) -> Result<()> {
+        if !self.waiting.is_empty() {
+            self.start_pack().await;
+        }
+        while let Some(pack) = self.running.next().await {
+            self.written.extend(pack?);
+        }
+        let mut needed: BTreeSet<Digest> =
+            self.given.drain().filter(|(_, needed)| *needed).map(|(hash, _)| hash).collect();
+        for packs in cpu::batches(&self.written, SEAL_CHUNKS, |pack| pack.chunks.len() as u64) {
+            let rows: Vec<&Location> =
+                packs.iter().flat_map(|pack| &pack.chunks).filter(|chunk| needed.remove(&chunk.hash)).collect();
+            let (mut tx, size) =
+                (self.registry.catalog.begin().await?, rows.iter().map(|row| row.stored_size).sum::<u64>());
+            if !tx.seal_packs(self.holder, &packs.iter().map(|pack| pack.key.as_str()).collect::<Vec<_>>()).await? {
+                return Err(Error::LeaseLost);
+            }
+            tx.add_chunks(self.holder, rows).await.map_err(lease_lost)?;
+            tx.commit().await?;
+            self.stored_bytes += size;
+        }
+        self.written.clear();
+        for found in Vec::from_iter(needed).chunks(SEAL_CHUNKS as usize) {
+            let mut tx = self.registry.catalog.begin().await?;
+            if tx.claim_chunks(self.holder, found, false).await.map_err(lease_lost)?.len() < found.len() {
+                return Err(Error::LeaseLost);
+            }
+            tx.commit().await?;
+        }
+        Ok(())
+    }
+
+    /// Adds and seals chunks that can be given again, which they are, without bases, if a collection got in between.
+    pub async fn write_all(&mut self, chunks: impl Iterator<Item = NewChunk> + Clone) -> Result<()> {
+        let mut attempt = 1;
         loop {
-            match self.try_write_batch(holder, &chunks).await {
-                // A base was collected meanwhile, or two writers met.
-                Err(Error::Database(error)) if lost_race(&error) && attempts < 3 => attempts += 1,
-                Err(Error::Database(error)) if lost_race(&error) => return Err(Error::LeaseLost),
+            for chunk in chunks.clone() {
+                self.add(NewChunk { base: chunk.base.filter(|_| attempt == 1), ..chunk }).await?;
+            }
+            match self.seal().await {
+                Err(Error::LeaseLost) if attempt < 4 => self.discard().await,
                 outcome => return outcome,
             }
-            chunks.iter_mut().for_each(|chunk| chunk.base = None);
+            attempt += 1;
         }
     }
 
-    async fn try_write_batch(&self, holder: HolderId, chunks: &[NewChunk]) -> Result<u64> {
-        let mut tx = self.catalog.begin().await?;
-        let stored = tx.claim_chunks(holder, &chunks.iter().map(|chunk| chunk.hash).collect::<Vec<_>>(), false).await?;
-        let mut chunks: Vec<NewChunk> = chunks.iter().filter(|chunk| !stored.contains(&chunk.hash)).cloned().collect();
-        let pack = if chunks.is_empty() { None } else { Some(tx.new_pack(holder).await?) };
-        tx.commit().await?;
-        let Some(pack) = pack else { return Ok(0) };
-
-        let candidates = chunks.iter().filter_map(|chunk| Some([chunk.hash, chunk.base?])).flatten().collect();
-        let locations = self.locate(candidates).await?;
-        for chunk in &mut chunks {
-            // A chunk that has a row is being repaired, and must then stand alone.
-            let usable =
-                |base: &Digest| locations.get(base).is_some_and(|base| !base.damaged && base.depth < MAX_DEPTH);
-            chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
+    /// Forgets what has not been sealed, and deletes its packs. Any that this fails to delete are left to the collector.
+    pub async fn discard(&mut self) {
+        while let Some(pack) = self.running.next().await {
+            self.written.extend(pack.ok().flatten());
         }
-        let encode = |group: Vec<NewChunk>| {
-            let (registry, locations) = (self.clone(), locations.clone());
-            cpu::spawn(async move {
-                let bases = registry
-                    .fetch(&group.iter().filter_map(|chunk| chunk.base).collect::<Vec<_>>(), &locations)
-                    .await?;
-                cpu::run(move || group.iter().map(|chunk| encode(chunk, &bases)).collect::<Result<Vec<_>>>()).await
-            })
-        };
-        let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
-        let encoded: Vec<Vec<_>> =
-            futures_util::stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
-        let (mut rows, mut size, mut payload) = (Vec::new(), 0, Vec::new());
-        for (location, bytes) in encoded.into_iter().flatten() {
-            rows.push(Location { pack: pack.clone(), start: size, ..location });
-            size += bytes.len() as u64;
-            payload.push(bytes);
-        }
-        self.store.put(&pack, coalesced(payload)).await?;
-
-        let mut tx = self.catalog.begin().await?;
-        if !tx.seal_pack(holder, &pack, size).await? {
-            return Err(Error::LeaseLost);
-        }
-        tx.add_chunks(holder, &rows).await?;
-        tx.commit().await?;
-        Ok(size)
-    }
-}
-
-fn encode(chunk: &NewChunk, bases: &Fetched) -> Result<(Location, Bytes)> {
-    let plain = chunk.data.read()?;
-    // A base that cannot be read is no reason to fail.
-    let base = chunk.base.and_then(|hash| Some((&bases.0.get(&hash)?.0, bases.decode(hash).ok()?)));
-    let encoded = codec::encode(&plain, chunk.dtype, base.as_ref().map(|(_, bytes)| &**bytes))?;
-    let base = base.map(|(location, _)| location).filter(|_| encoded.is_delta);
-    let location = Location {
-        hash: chunk.hash,
-        size: plain.len() as u64,
-        pack: String::new(),
-        start: 0,
-        stored_size: encoded.bytes.len() as u64,
-        base: base.map(|base| base.hash),
-        depth: base.map_or(0, |base| base.depth + 1),
-        damaged: false,
-    };
-    Ok((location, encoded.bytes))
-}
-
-/// Joins runs of small buffers, so that each is not a write of its own.
-pub(super) fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
-    let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
-    runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
-}
-
-impl Draft {
-    pub async fn put_manifest(&self, manifest: &Arc<Manifest>) -> Result<()> {
-        let shared = manifest.clone();
-        let body = cpu::run(move || shared.encode()).await?;
-        match self.registry.catalog.write().await?.put_manifest(self.id, manifest::FORMAT, body).await {
-            Err(error) if lost_race(&error) => Err(Error::LeaseLost),
-            outcome => Ok(outcome?),
-        }
-    }
-
-    /// Ends the lease in the transaction that points to this holder, on condition that it has not been collected.
-    pub async fn settle(&self, tx: &mut Conn) -> Result<HolderId> {
-        if tx.set_lease(self.id, Time(0)).await? { Ok(self.id) } else { Err(Error::LeaseLost) }
-    }
-
-    /// Ends the lease, so that a collection need not wait for it. Harmless after a commit, even one of unknown outcome.
-    pub async fn release(self) {
-        if let Err(error) = async { self.registry.catalog.write().await?.set_lease(self.id, Time(0)).await }.await {
-            tracing::warn!(%error, "a draft was left to expire");
+        (self.given, self.waiting, self.waiting_bytes) = Default::default();
+        for packs in std::mem::take(&mut self.written).chunks(256) {
+            // The catalog decides which are unsealed, because a commit that seemed to fail may have happened.
+            let delete = async {
+                let mut tx = self.registry.catalog.begin().await?;
+                let keys: Vec<&str> = packs.iter().map(|pack| pack.key.as_str()).collect();
+                let unsealed = tx.trash_unsealed_packs(self.holder, &keys).await?;
+                tx.commit().await?;
+                self.registry.delete_trashed(&unsealed).await
+            };
+            if let Err(error) = delete.await {
+                return tracing::warn!(%error, "unused packs were left to the collector");
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::delta;
 use super::planes::{self, Effort};
+use crate::buffer::Buffer;
 use crate::tensor::Dtype;
 
 const RAW: u8 = 0;
@@ -54,15 +55,15 @@ pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Re
     if out.is_empty() || out.len() > plain.len() {
         out = [&[RAW], plain].concat();
     }
-    if decode(&out, plain.len(), base)? != plain {
+    if *decode(&out, plain.len(), base)? != *plain {
         return Err(invalid());
     }
     Ok(Encoded { is_delta: out[0] == DELTA, bytes: out.into() })
 }
 
 /// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.
-pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Vec<u8>> {
-    let mut plain = vec![0; len];
+pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Buffer> {
+    let mut plain = Buffer::dirty(len);
     match (encoded, base) {
         ([RAW, bytes @ ..], _) if bytes.len() == len => plain.copy_from_slice(bytes),
         ([ZSTD, frame @ ..], _) => planes::decompress(frame, &mut plain)?,
@@ -86,16 +87,17 @@ mod tests {
         #[test]
         fn any_chunk_comes_back_and_damage_never_panics(
             dtype in prop::sample::select(Dtype::ALL),
-            base in prop::collection::vec(prop_oneof![Just(0), Just(0xff), Just(0x80), any::<u8>()], 0..6000),
+            noise in prop::collection::vec(any::<[u8; 2]>(), 0..6000),
             edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..300),
             (damage, flip) in (any::<prop::sample::Index>(), 1..=255u8),
         ) {
+            let base: Vec<u8> = noise.iter().map(|&[pick, byte]| [0, 0xff, 0x80, byte][usize::from(pick % 4)]).collect();
             let base = &base[..base.len() / 16 * 16];
             let mut plain = base.to_vec();
             edits.iter().filter(|_| !base.is_empty()).for_each(|(at, byte)| plain[at.index(base.len())] = *byte);
             for (dtype, base) in [(None, None), (Some(dtype), None), (Some(dtype), Some(base))] {
                 let mut encoded = encode(&plain, dtype, base).unwrap().bytes.to_vec();
-                prop_assert_eq!(&decode(&encoded, plain.len(), base).unwrap(), &plain);
+                prop_assert!(*decode(&encoded, plain.len(), base).unwrap() == *plain);
                 let at = damage.index(encoded.len());
                 encoded[at] ^= flip;
                 for broken in [&encoded[..], &encoded[..at]] {

@@ -14,7 +14,7 @@ use std::io;
 use multiversion::multiversion;
 
 use super::codec::invalid;
-use super::planes::{entropy, read_section, sample_step, write_section};
+use super::planes::{read_section, sample, sampled_entropy, write_section};
 use crate::tensor::Dtype;
 
 const RUN: usize = 2048;
@@ -78,17 +78,16 @@ pub fn encode(plain: &[u8], base: &[u8], element: Dtype, budget: usize, out: &mu
     let with_exponent = Mapping::of(element);
     let width = usize::from(with_exponent.width);
     let count = plain.len() / width;
-    let sample =
-        |bytes: &[u8]| bytes.chunks_exact(width).step_by(sample_step(count)).flatten().copied().collect::<Vec<u8>>();
-    let (plain_sample, base_sample) = (sample(plain), sample(base));
+    let (plain_sample, base_sample) = (sample(plain, width), sample(base, width));
     SYMBOLS.with_borrow_mut(|symbols| {
         BITS.with_borrow_mut(|bits| {
             // Weight decay alone moves a weight in proportion to its size, and then the exponent only adds noise.
             let costs = [with_exponent, Mapping { mask: 0, ..with_exponent }].map(|mapping| {
                 let low_bytes = separate(mapping, &plain_sample, &base_sample, symbols, bits);
-                let mut counts = [0; 256];
-                symbols.iter().for_each(|&symbol| counts[usize::from(symbol)] += 1);
-                (mapping, (entropy(&counts) / 8.0 + low_bytes as f64 / symbols.len().max(1) as f64) * count as f64)
+                (
+                    mapping,
+                    (sampled_entropy(symbols) / 8.0 + low_bytes as f64 / symbols.len().max(1) as f64) * count as f64,
+                )
             });
             let (mapping, cost) = costs[usize::from(costs[1].1 < costs[0].1)];
             if cost > budget as f64 {
@@ -106,6 +105,9 @@ pub fn encode(plain: &[u8], base: &[u8], element: Dtype, budget: usize, out: &mu
 
 pub fn decode(encoded: &[u8], base: &[u8], plain: &mut [u8]) -> io::Result<()> {
     let &[width @ (1 | 2 | 4), signed @ (0 | 1), shift, mask, ref rest @ ..] = encoded else { return Err(invalid()) };
+    if !plain.len().is_multiple_of(width.into()) {
+        return Err(invalid());
+    }
     SYMBOLS.with_borrow_mut(|room| {
         room.resize(plain.len() / usize::from(width), 0);
         let mut bits = rest;
@@ -156,7 +158,7 @@ fn separate_as<const WIDTH: usize>(
         for (&low, &length) in lows.iter().zip(&lengths).take(plain.len()) {
             pending |= u64::from(low) << filled;
             filled += u32::from(length);
-            bits[position..position + 8].copy_from_slice(&pending.to_le_bytes());
+            *bits[position..].first_chunk_mut().expect("there is room for padding") = pending.to_le_bytes();
             (position, pending, filled) = (position + filled as usize / 8, pending >> (filled & 56), filled & 7);
         }
     }
@@ -205,7 +207,7 @@ fn combine_as<const WIDTH: usize>(
             let zigzag = if *size == 0 { 0 } else { lead | word & (lead - 1) };
             let gap = (zigzag >> 1 ^ (zigzag & 1).wrapping_neg()) << (32 - 8 * WIDTH);
             let value = mapping.ordered::<WIDTH>(mapping.ordered::<WIDTH>(top(*old)).wrapping_add(gap));
-            new.copy_from_slice(&(value >> (32 - 8 * WIDTH)).to_le_bytes()[..WIDTH]);
+            *new = *(value >> (32 - 8 * WIDTH)).to_le_bytes().first_chunk()?;
         }
     }
     Some(())

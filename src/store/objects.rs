@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +16,11 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutPayload, Result, RetryConfig};
+use object_store::{Error, GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt, PutPayload, Result, RetryConfig};
+use tokio::task::spawn_blocking;
 use url::Url;
+
+use crate::buffer::Buffer;
 
 const INSTANCE: &str = "instance";
 const PACKS: &str = "packs";
@@ -114,14 +118,28 @@ impl Store {
         self.objects.put(&Self::pack(key), payload).await.map(drop)
     }
 
-    /// Part of a pack. The answer is short, or empty, where the pack is cut or gone.
-    pub async fn get(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        let path = Self::pack(key);
-        match self.objects.get_range(&path, range.clone()).await {
-            Err(Error::NotFound { .. }) => Ok(Bytes::new()),
-            Err(_) if self.objects.head(&path).await.is_ok_and(|pack| pack.size <= range.start) => Ok(Bytes::new()),
-            outcome => outcome,
+    /// Some ranges of a pack, ascending and close together. One is empty where the pack is cut or gone.
+    pub async fn get(&self, key: &str, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        let (path, span) = (Self::pack(key), ranges[0].start..ranges[ranges.len() - 1].end);
+        let found = match self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone()))).await {
+            Err(Error::NotFound { .. }) => return Ok(vec![Bytes::new(); ranges.len()]),
+            Err(_) if self.objects.head(&path).await.is_ok_and(|pack| pack.size <= span.start) => {
+                return Ok(vec![Bytes::new(); ranges.len()]);
+            }
+            found => found?,
+        };
+        let end = found.range.end;
+        let ranges = ranges.into_iter().map(move |range| if range.end <= end { range } else { end..end });
+        if let GetResultPayload::File(file, _) = found.payload {
+            let read = move |range: Range<u64>| {
+                let mut buffer = Buffer::dirty((range.end - range.start) as usize);
+                file.read_exact_at(&mut buffer, range.start).map(|()| buffer.into())
+            };
+            return spawn_blocking(|| ranges.map(read).collect::<io::Result<_>>()).await?.map_err(local_error);
         }
+        let bytes = found.bytes().await?;
+        let within = |offset: u64| bytes.len().min((offset - span.start) as usize);
+        Ok(ranges.map(|range| bytes.slice(within(range.start)..within(range.end))).collect())
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {

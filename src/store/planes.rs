@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, Cursor};
+use std::sync::LazyLock;
 
 use multiversion::multiversion;
 use zstd::bulk::{Compressor, Decompressor};
@@ -13,6 +14,9 @@ use zstd::zstd_safe::{CParameter, ParamSwitch};
 
 use super::codec::invalid;
 use crate::tensor::Dtype;
+
+/// Bytes with this many bits of entropy are not worth coding.
+const RAW_FROM: f64 = 7.75;
 
 #[derive(Clone, Copy)]
 pub enum Effort {
@@ -53,34 +57,60 @@ pub fn decompress(frame: &[u8], out: &mut [u8]) -> io::Result<()> {
 }
 
 /// Bits per symbol in a histogram.
-pub fn entropy(counts: &[u32]) -> f64 {
-    let total = f64::from(counts.iter().sum::<u32>().max(1));
-    counts.iter().filter(|&&count| count > 0).map(|&count| f64::from(count) / total).map(|p| -p * p.log2()).sum()
+fn entropy(counts: &[u32]) -> f64 {
+    // Most counts are small, and logarithms would be most of the work on a small chunk.
+    static SMALL: LazyLock<[f64; 64]> = LazyLock::new(|| std::array::from_fn(|count| weighted(count as u32)));
+    fn weighted(count: u32) -> f64 {
+        f64::from(count) * f64::from(count.max(1)).log2()
+    }
+    let (total, small) = (counts.iter().sum::<u32>().max(1), &*SMALL);
+    let each = counts.iter().map(|&count| small.get(count as usize).copied().unwrap_or_else(|| weighted(count)));
+    (weighted(total) - each.sum::<f64>()) / f64::from(total)
 }
 
 /// An odd step that takes a few thousand samples, and so does not fall into step with a tensor's rows.
-pub fn sample_step(count: usize) -> usize {
+fn sample_step(count: usize) -> usize {
     (count / 4096) | 1
 }
 
-/// Appends a section, coded as a sample of its bytes suggests.
-pub fn write_section(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+/// The elements at every such step.
+pub fn sample(plain: &[u8], width: usize) -> Vec<u8> {
+    fn every<const WIDTH: usize>(plain: &[u8]) -> Vec<u8> {
+        let elements = plain.as_chunks::<WIDTH>().0;
+        elements.iter().step_by(sample_step(elements.len())).copied().collect::<Vec<_>>().into_flattened()
+    }
+    match width {
+        2 => every::<2>(plain),
+        4 => every::<4>(plain),
+        8 => every::<8>(plain),
+        _ => every::<1>(plain),
+    }
+}
+
+pub fn sampled_entropy(bytes: &[u8]) -> f64 {
     let mut counts = [0; 256];
     bytes.iter().step_by(sample_step(bytes.len())).for_each(|&byte| counts[usize::from(byte)] += 1);
-    let start = out.len() + 4;
-    out.extend([0; 4]);
-    match entropy(&counts) {
-        _ if bytes.len() < 32 => {}
-        ..1.5 => compress(bytes, Effort::Matching, out)?,
-        ..7.75 => compress(bytes, Effort::Huffman, out)?,
-        _ => {}
-    }
-    if out.len() == start || out.len() - start >= bytes.len() {
-        out.truncate(start);
-        out.extend_from_slice(bytes);
-    }
-    let len = (out.len() - start) as u32;
-    out[start - 4..start].copy_from_slice(&len.to_le_bytes());
+    entropy(&counts)
+}
+
+/// A frame that is shorter than the bytes, if a sample of them promises one.
+fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    let effort = match sampled_entropy(bytes) {
+        _ if bytes.len() < 32 => return Ok(None),
+        ..1.5 => Effort::Matching,
+        ..RAW_FROM => Effort::Huffman,
+        _ => return Ok(None),
+    };
+    let mut frame = Vec::new();
+    compress(bytes, effort, &mut frame)?;
+    Ok(Some(frame).filter(|frame| frame.len() < bytes.len()))
+}
+
+pub fn write_section(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    let frame = shrunk(bytes)?;
+    let section = frame.as_deref().unwrap_or(bytes);
+    out.extend((section.len() as u32).to_le_bytes());
+    out.extend_from_slice(section);
     Ok(())
 }
 
@@ -100,25 +130,34 @@ pub fn read_section<'a>(input: &mut &'a [u8], room: &'a mut [u8]) -> io::Result<
 pub fn estimate(plain: &[u8], element: Dtype) -> f64 {
     let width = element.size() as usize;
     let count = plain.len() / width;
-    let sample: Vec<u8> = plain.chunks_exact(width).step_by(sample_step(count)).flatten().copied().collect();
-    let mut planes = vec![0; sample.len()];
-    split(&sample, width, element.is_float().into(), &mut planes);
-    let bits = planes.chunks((sample.len() / width).max(1)).map(|plane| {
-        let mut counts = [0; 256];
-        plane.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
-        Some(entropy(&counts)).filter(|&bits| bits < 7.75).unwrap_or(8.0)
-    });
+    let sample = sample(plain, width);
+    let (sampled, mut planes) = ((sample.len() / width).max(1), vec![0; sample.len()]);
+    split(&sample, element.is_float().into(), &mut planes.chunks_mut(sampled).collect::<Vec<_>>());
+    let bits = planes.chunks(sampled).map(sampled_entropy).map(|bits| if bits < RAW_FROM { bits } else { 8.0 });
     bits.sum::<f64>() / 8.0 * count as f64
 }
 
+/// Each plane is split off where it would stand if all were raw. Usually only the last shrinks, and nothing moves.
 pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()> {
     let (width, rotation) = (element.size() as usize, u8::from(element.is_float()));
     out.extend([width as u8, rotation]);
-    PLANES.with_borrow_mut(|planes| {
-        planes.resize(plain.len(), 0);
-        split(plain, width, rotation.into(), planes);
-        planes.chunks(plain.len() / width).try_for_each(|plane| write_section(plane, out))
-    })
+    let (start, count) = (out.len(), plain.len() / width);
+    out.resize(start + width * (4 + count), 0);
+    let mut planes: Vec<&mut [u8]> = out[start..].chunks_mut(4 + count).map(|section| &mut section[4..]).collect();
+    split(plain, rotation.into(), &mut planes);
+    let mut end = start;
+    for plane in (start + 4..).step_by(4 + count).take(width).map(|at| at..at + count) {
+        let frame = shrunk(&out[plane.clone()])?;
+        let len = frame.as_ref().map_or(count, Vec::len);
+        match frame {
+            Some(frame) => out[end + 4..][..len].copy_from_slice(&frame),
+            None => out.copy_within(plane, end + 4),
+        }
+        out[end..][..4].copy_from_slice(&(len as u32).to_le_bytes());
+        end += 4 + len;
+    }
+    out.truncate(end);
+    Ok(())
 }
 
 pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
@@ -128,32 +167,38 @@ pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
         return Err(invalid());
     }
     PLANES.with_borrow_mut(|room| {
-        room.resize(plain.len(), 0);
+        room.resize(room.len().max(plain.len()), 0);
         let mut rest = rest;
-        let planes = room.chunks_mut(plain.len() / width).map(|room| read_section(&mut rest, room));
+        let planes = room.chunks_mut(plain.len() / width).take(width).map(|room| read_section(&mut rest, room));
         merge(&planes.collect::<io::Result<Vec<_>>>()?, (*rotation).into(), plain);
         Ok(())
     })
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn split(plain: &[u8], width: usize, rotation: u32, planes: &mut [u8]) {
-    let count = plain.len() / width;
-    for (index, plane) in planes.chunks_mut(count.max(1)).enumerate() {
-        let shift = 8 * index as u32;
-        match width {
-            2 => pick(plain, plane, |bytes| (u16::from_le_bytes(bytes).rotate_left(rotation) >> shift) as u8),
-            4 => pick(plain, plane, |bytes| (u32::from_le_bytes(bytes).rotate_left(rotation) >> shift) as u8),
-            8 => pick(plain, plane, |bytes| (u64::from_le_bytes(bytes).rotate_left(rotation) >> shift) as u8),
-            _ => plane.copy_from_slice(plain),
+fn split(plain: &[u8], rotation: u32, planes: &mut [&mut [u8]]) {
+    match planes {
+        [only] => only.copy_from_slice(plain),
+        [a, b] => {
+            for ((element, a), b) in plain.as_chunks().0.iter().zip(&mut **a).zip(&mut **b) {
+                let element = u16::from_le_bytes(*element).rotate_left(rotation);
+                (*a, *b) = (element as u8, (element >> 8) as u8);
+            }
         }
-    }
-}
-
-#[inline(always)]
-fn pick<const WIDTH: usize>(plain: &[u8], plane: &mut [u8], byte: impl Fn([u8; WIDTH]) -> u8) {
-    for (slot, element) in plane.iter_mut().zip(plain.as_chunks().0) {
-        *slot = byte(*element);
+        [a, b, c, d] => {
+            let slots = a.iter_mut().zip(&mut **b).zip(&mut **c).zip(&mut **d);
+            for (element, (((a, b), c), d)) in plain.as_chunks().0.iter().zip(slots) {
+                let element = u32::from_le_bytes(*element).rotate_left(rotation);
+                (*a, *b, *c, *d) = (element as u8, (element >> 8) as u8, (element >> 16) as u8, (element >> 24) as u8);
+            }
+        }
+        _ => {
+            for (index, plane) in planes.iter_mut().enumerate() {
+                for (element, slot) in plain.as_chunks().0.iter().zip(&mut **plane) {
+                    *slot = (u64::from_le_bytes(*element).rotate_left(rotation) >> (8 * index)) as u8;
+                }
+            }
+        }
     }
 }
 

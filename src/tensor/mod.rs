@@ -4,6 +4,7 @@
 mod digest;
 mod dtype;
 mod gather;
+pub mod halves;
 mod real;
 mod stats;
 mod tree;

@@ -1,10 +1,9 @@
 //! Turns stored values of any dtype into f64, a cache-sized run at a time.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::Dtype;
+use super::halves::{from_bf16, from_f16};
 
 /// The most numbers that one call of [`widen`] gives.
 pub const RUN: usize = 1024;
@@ -33,13 +32,8 @@ pub fn widen<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f64; RUN]) -> &'a mut
     match dtype.component() {
         Dtype::F32 => each(bytes, out, |b| f32::from_le_bytes(b).into()),
         Dtype::F64 => each(bytes, out, f64::from_le_bytes),
-        Dtype::BF16 => each(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16).into()),
-        Dtype::F16 => {
-            let (mut halves, mut singles) = ([f16::ZERO; RUN], [0f32; RUN]);
-            each(bytes, &mut halves, f16::from_le_bytes);
-            halves[..out.len()].convert_to_f32_slice(&mut singles[..out.len()]);
-            out.iter_mut().zip(&singles).for_each(|(wide, &single)| *wide = single.into());
-        }
+        Dtype::BF16 => each(bytes, out, |b| from_bf16(b).into()),
+        Dtype::F16 => each(bytes, out, |b| from_f16(b).into()),
         Dtype::I8 => each(bytes, out, |b| i8::from_le_bytes(b).into()),
         Dtype::I16 => each(bytes, out, |b| i16::from_le_bytes(b).into()),
         Dtype::I32 => each(bytes, out, |b| i32::from_le_bytes(b).into()),
@@ -47,7 +41,7 @@ pub fn widen<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f64; RUN]) -> &'a mut
         Dtype::U16 | Dtype::Bits16 => each(bytes, out, |b| u16::from_le_bytes(b).into()),
         Dtype::U32 => each(bytes, out, |b| u32::from_le_bytes(b).into()),
         Dtype::U64 => each(bytes, out, |b| u64::from_le_bytes(b) as f64),
-        Dtype::F8E5M2 => each(bytes, out, |[b]| f16::from_le_bytes([0, b]).to_f64_const()),
+        Dtype::F8E5M2 => each(bytes, out, |[b]| from_f16([0, b]).into()),
         Dtype::F8E4M3 => each(bytes, out, |[b]| if b & 0x7f == 0x7f { f64::NAN } else { minifloat(b, 3, 7) }),
         Dtype::F8E4M3Fnuz => each(bytes, out, |[b]| if b == 0x80 { f64::NAN } else { minifloat(b, 3, 8) }),
         Dtype::F8E5M2Fnuz => each(bytes, out, |[b]| if b == 0x80 { f64::NAN } else { minifloat(b, 2, 16) }),

@@ -6,7 +6,7 @@ use super::TorchFile;
 use super::tensors::StorageId;
 use crate::formats::Region;
 use crate::formats::error::{Result, corrupt};
-use crate::formats::pickle::{Converter, Item, Node, Pickle};
+use crate::formats::pickle::{Converter, Item, Pickle};
 use crate::formats::reading::Reading;
 use crate::tensor::Value;
 
@@ -34,11 +34,8 @@ pub(super) fn locate(file: &Region, reading: &mut Reading) -> Result<(Pickle, Ha
     for pickle in [&magic, &protocol, &system, &object, &keys] {
         pickle.note_globals(&mut reading.found.globals);
     }
-    let ids = object
-        .nodes
-        .iter()
-        .filter_map(|node| if let Node::Persistent(id) = node { StorageId::parse(&object, *id) } else { None });
-    let declared: HashMap<String, (u64, u64)> = ids.map(|id| (id.key, (id.count, id.width))).collect();
+    let declared: HashMap<String, (u64, u64)> =
+        StorageId::all(&object).map(|id| (id.key, (id.count, id.width))).collect();
     let mut storages = HashMap::new();
     for &key in keys.list(keys.root).ok_or_else(|| corrupt("it has no list of storages"))? {
         let key = StorageId::key(&keys, key).unwrap_or_default();

@@ -3,10 +3,12 @@
 mod legacy;
 mod modules;
 mod tensors;
+mod walk;
 
 use std::collections::HashMap;
 
 pub(super) use legacy::{is_legacy, read_legacy};
+pub(super) use walk::ZipWalk;
 
 use super::error::{Result, corrupt};
 use super::pickle::{Converter, Pickle};

@@ -22,6 +22,14 @@ impl StorageId {
         pickle.text(item).map(Into::into).or(item.size().map(|number| number.to_string()))
     }
 
+    /// Every storage that a pickle names, as often as it names it.
+    pub fn all(pickle: &Pickle) -> impl Iterator<Item = Self> {
+        pickle
+            .nodes
+            .iter()
+            .filter_map(|node| if let Node::Persistent(id) = node { Self::parse(pickle, *id) } else { None })
+    }
+
     pub fn parse(pickle: &Pickle, id: Item) -> Option<Self> {
         // Protocol 0 can only write an id as text: `('storage', <class 'torch.FloatStorage'>, '0', 'cpu', 4)`.
         if let Some(text) = pickle.text(id) {

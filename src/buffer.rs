@@ -1,0 +1,69 @@
+//! Chunk-sized buffers that are used again, because clearing a new one costs as much as filling it.
+
+use std::ops::{Deref, DerefMut};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::cpu;
+use crate::tensor::BLOCK;
+
+/// Room for a chunk that encoding has not made smaller.
+const CAPACITY: usize = BLOCK as usize + 64;
+const SPARES_PER_THREAD: usize = 12;
+
+/// The last one in is the first out, as it is the likeliest to be in cache.
+static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+pub struct Buffer {
+    bytes: Vec<u8>,
+    len: usize,
+}
+
+impl Buffer {
+    /// It holds whatever it held before, so the caller must write every byte.
+    pub fn dirty(len: usize) -> Self {
+        if !(CAPACITY / 2..=CAPACITY).contains(&len) {
+            return Self { bytes: vec![0; len], len };
+        }
+        let spare = SPARES.lock().pop();
+        Self { bytes: spare.unwrap_or_else(|| vec![0; CAPACITY]), len }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.bytes.len() == CAPACITY {
+            let mut spares = SPARES.lock();
+            if spares.len() < SPARES_PER_THREAD * cpu::threads() {
+                spares.push(std::mem::take(&mut self.bytes));
+            }
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.len]
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<Buffer> for Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}

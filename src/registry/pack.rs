@@ -1,0 +1,131 @@
+//! Builds and writes one pack. It is recorded before it is written, so whatever a failure leaves is known to the
+//! collector.
+
+use std::io;
+
+use bytes::Bytes;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+
+use super::Registry;
+use super::draft::lease_lost;
+use super::fetch::Fetched;
+use crate::catalog::{HolderId, Location};
+use crate::cpu;
+use crate::error::Result;
+use crate::manifest::Spooled;
+use crate::store::codec;
+use crate::tensor::{BLOCK, Digest, Dtype};
+
+/// The most deltas between a chunk and one that stands alone.
+const MAX_DEPTH: i64 = 4;
+
+#[derive(Clone)]
+pub(super) struct NewChunk {
+    pub hash: Digest,
+    pub dtype: Option<Dtype>,
+    /// The chunk in the same place in the parent.
+    pub base: Option<Digest>,
+    pub data: Data,
+}
+
+#[derive(Clone)]
+pub(super) enum Data {
+    Spooled(Spooled),
+    Memory(Bytes),
+}
+
+impl Data {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Spooled(chunk) => chunk.len(),
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    fn read(&self) -> io::Result<Bytes> {
+        match self {
+            Self::Memory(bytes) => Ok(bytes.clone()),
+            Self::Spooled(chunk) => {
+                let bytes = Some(chunk.read()?).filter(|bytes| crc32fast::hash(bytes) == chunk.crc32);
+                bytes.map(Bytes::from).ok_or_else(|| io::Error::other("the spool changed after it was hashed"))
+            }
+        }
+    }
+}
+
+/// A durable object whose chunks have no rows yet, so that nothing else can depend on it.
+pub(super) struct Pack {
+    pub key: String,
+    pub chunks: Vec<Location>,
+}
+
+impl Registry {
+    /// Writes those of the chunks that are not stored already, if there are any.
+    pub(super) async fn write_pack(&self, writer: HolderId, mut chunks: Vec<NewChunk>) -> Result<Option<Pack>> {
+        let locations =
+            self.locate(chunks.iter().flat_map(|chunk| chunk.base.into_iter().chain([chunk.hash])).collect()).await?;
+        chunks.retain(|chunk| locations.get(&chunk.hash).is_none_or(|stored| stored.damaged));
+        if chunks.is_empty() {
+            return Ok(None);
+        }
+        for chunk in &mut chunks {
+            // A chunk that has a row is being repaired, and must then stand alone.
+            let usable =
+                |base: &Digest| locations.get(base).is_some_and(|base| !base.damaged && base.depth < MAX_DEPTH);
+            chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
+        }
+        let encode = |group: Vec<NewChunk>| {
+            let (registry, locations) = (self.clone(), locations.clone());
+            cpu::spawn(async move {
+                let bases = registry
+                    .fetch(&group.iter().filter_map(|chunk| chunk.base).collect::<Vec<_>>(), &locations)
+                    .await?;
+                cpu::run(move || group.into_iter().map(|chunk| encode(&chunk, &bases)).collect::<Result<Vec<_>>>())
+                    .await
+            })
+        };
+        let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
+        let encoded: Vec<Vec<_>> = stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
+        let (mut chunks, payload): (Vec<Location>, Vec<Bytes>) = encoded.into_iter().flatten().unzip();
+        let key = self.put_pack(writer, payload).await?;
+        let mut start = 0;
+        for chunk in &mut chunks {
+            (chunk.pack, chunk.start) = (key.clone(), start);
+            start += chunk.stored_size;
+        }
+        Ok(Some(Pack { key, chunks }))
+    }
+
+    /// Records and writes an object of encoded chunks, and gives its key.
+    pub(super) async fn put_pack(&self, writer: HolderId, chunks: Vec<Bytes>) -> Result<String> {
+        let size = chunks.iter().map(|chunk| chunk.len() as u64).sum();
+        let key = self.catalog.write().await?.new_pack(writer, size).await.map_err(lease_lost)?;
+        self.store.put(&key, coalesced(chunks)).await?;
+        Ok(key)
+    }
+}
+
+fn encode(chunk: &NewChunk, bases: &Fetched) -> Result<(Location, Bytes)> {
+    let plain = chunk.data.read()?;
+    // A base that cannot be read is no reason to fail.
+    let base = chunk.base.and_then(|hash| Some((&bases.0.get(&hash)?.0, bases.decode(hash).ok()?)));
+    let encoded = codec::encode(&plain, chunk.dtype, base.as_ref().map(|(_, bytes)| &**bytes))?;
+    let base = base.map(|(location, _)| location).filter(|_| encoded.is_delta);
+    let location = Location {
+        hash: chunk.hash,
+        size: plain.len() as u64,
+        pack: String::new(),
+        start: 0,
+        stored_size: encoded.bytes.len() as u64,
+        base: base.map(|base| base.hash),
+        depth: base.map_or(0, |base| base.depth + 1),
+        damaged: false,
+    };
+    Ok((location, encoded.bytes))
+}
+
+/// Joins runs of small buffers, so that each is not a write of its own.
+pub(super) fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
+    let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
+    runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
+}

@@ -1,0 +1,37 @@
+//! Conversions between f32 and the little-endian bytes of the two 16-bit floats. They have no branches or calls, so a loop over them
+//! is vectorized for whatever processor it is compiled for.
+
+/// The difference between the exponent biases of f32 and f16, in an f32's exponent field.
+const REBIAS: u32 = (127 - 15) << 23;
+
+#[inline(always)]
+pub fn from_f16(bytes: [u8; 2]) -> f32 {
+    let bits = u16::from_le_bytes(bytes);
+    let magnitude = u32::from(bits & 0x7fff);
+    let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
+    let normal = (magnitude << 13) + if magnitude < 0x7c00 { REBIAS } else { 2 * REBIAS };
+    f32::from_bits(u32::from(bits & 0x8000) << 16 | if magnitude < 0x400 { subnormal } else { normal })
+}
+
+/// Rounds to nearest even. A NaN becomes the canonical quiet one.
+#[inline(always)]
+pub fn to_f16(x: f32) -> [u8; 2] {
+    let magnitude = x.abs().to_bits();
+    // The spacing of floats just above one half is that of f16's subnormals, so the addition does the rounding.
+    let subnormal = (x.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+    let normal = (magnitude.wrapping_sub(REBIAS).wrapping_add(0xfff + (magnitude >> 13 & 1)) >> 13).min(0x7c00);
+    let signed = x.to_bits() >> 16 & 0x8000 | if magnitude < REBIAS + (1 << 23) { subnormal } else { normal };
+    if x.is_nan() { 0x7e00 } else { signed as u16 }.to_le_bytes()
+}
+
+#[inline(always)]
+pub fn from_bf16(bytes: [u8; 2]) -> f32 {
+    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
+}
+
+/// Rounds to nearest even. A NaN becomes the canonical quiet one.
+#[inline(always)]
+pub fn to_bf16(x: f32) -> [u8; 2] {
+    let rounded = x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16;
+    if x.is_nan() { 0x7fc0 } else { rounded as u16 }.to_le_bytes()
+}
