@@ -104,9 +104,7 @@ pub enum Error {
         "stored chunk {0} is damaged or missing, so nothing wrong was served; run `statehouse fsck`, and publish the same file again to repair it"
     )]
     Damaged(Digest),
-    #[error(
-        "the work outlasted its lease, or data that it built on was collected meanwhile; nothing was stored, so try again"
-    )]
+    #[error("the work took longer than its lease and was collected; nothing was stored, so try again")]
     LeaseLost,
     #[error("the database failed: {0}")]
     Database(sqlx::Error),

@@ -2,22 +2,23 @@
 //! targets compile by themselves.
 
 use std::io::{Cursor, Write};
+use std::ops::Range;
 
+use bytes::Bytes;
 use zip::write::SimpleFileOptions;
 
-use crate::formats::{Checkpoint, ReadError, Region, Scratch, Upload, UploadedFile};
+use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile};
 use crate::normalize::{Flattened, Naming, as_group, select};
 use crate::tensor::{Digest, Value};
 
 /// Reads a checkpoint, names its weights, and reads both ends of each tensor: a view that was admitted must be readable.
 pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
     let spool = |(name, bytes): &(&str, &[u8])| {
-        let mut file = tempfile::tempfile()?;
-        file.write_all(bytes)?;
-        Ok(UploadedFile { name: name.to_string(), region: Region::whole(file)?, sha256: Digest([0; 32]) })
+        Ok(UploadedFile { name: name.to_string(), region: spooled(bytes)?, sha256: Digest([0; 32]) })
     };
     let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
-    let checkpoint = upload.open(Some(files[0].0), &Scratch::new(&std::env::temp_dir(), 16 << 20)?)?.checkpoint;
+    assert!(foreseen(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
+    let checkpoint = upload.open(Some(files[0].0), &scratch()?)?.checkpoint;
     let root = as_group(checkpoint.root.clone());
     let flat = Flattened::of(&root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
@@ -33,6 +34,34 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
         Naming::default().apply(selection.members.into_iter().map(|(index, path)| (path, index))).ok();
     }
     Ok(checkpoint)
+}
+
+/// Where a forecast expects a file's storages, with all its bytes at hand.
+pub fn foreseen(bytes: &[u8]) -> std::io::Result<Vec<Range<u64>>> {
+    let forecast = Forecast::of(&spooled(bytes)?, &scratch()?);
+    let Some((_, mut forecast)) = forecast else { return Ok(Vec::new()) };
+    Ok(std::iter::from_fn(|| forecast.next_storage(&bytes)).map(|(_, place)| place).collect())
+}
+
+impl Recent for &[u8] {
+    fn held(&self) -> Range<u64> {
+        0..self.len() as u64
+    }
+
+    fn pieces(&self, range: Range<u64>) -> Vec<Bytes> {
+        let within = |offset: u64| self.len().min(offset as usize);
+        vec![Bytes::copy_from_slice(&self[within(range.start)..within(range.end)])]
+    }
+}
+
+fn spooled(bytes: &[u8]) -> std::io::Result<Region> {
+    let mut file = tempfile::tempfile()?;
+    file.write_all(bytes)?;
+    Region::whole(file)
+}
+
+fn scratch() -> std::io::Result<Scratch> {
+    Scratch::new(&std::env::temp_dir(), 16 << 20)
 }
 
 /// A PyTorch archive around a pickle, so that changes to it are not all stopped by a checksum.

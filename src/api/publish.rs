@@ -13,7 +13,7 @@ use super::extract::{RawQuery, Route};
 use super::problem::{Answer, Problem};
 use super::receive::receive;
 use crate::catalog::Version;
-use crate::registry::{Labels, Options, Publish, Published};
+use crate::registry::{Intake, Labels, Options, Publish, Published};
 use crate::stopwatch::Stopwatch;
 use crate::tensor::Real;
 
@@ -74,12 +74,16 @@ pub async fn publish(
     let (spooling, tasks) = (app.spool.admit(body.size_hint().exact())?, app.tasks.clone());
     // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
     let work = async move {
-        let (mut stopwatch, arrivals) = (Stopwatch::default(), spooling.arrivals());
-        let receiving = receive(&app, &route, &publish.options, &headers, body, spooling);
-        (app.registry.publish(&publish, arrivals, receiving, &mut stopwatch).await, stopwatch)
+        let (mut stopwatch, mut intake) = (Stopwatch::default(), Intake::new(&app.registry, &publish, spooling));
+        if let Err(problem) = receive(&app, &route, &headers, body, &mut intake).await {
+            intake.abandon().await;
+            return Err(problem);
+        }
+        stopwatch.lap("receive");
+        Ok((app.registry.publish(intake, &mut stopwatch).await?, stopwatch))
     };
-    let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)?;
-    let Published { version, created } = published?;
+    let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)??;
+    let Published { version, created } = published;
     let (status, location) = match &version.job {
         Some(job) => (StatusCode::ACCEPTED, format!("/v1/jobs/{}", job.id)),
         None => (

@@ -15,20 +15,14 @@ use super::extract::Route;
 use super::problem::{Answer, Problem};
 use crate::error::{Error, Result};
 use crate::formats::ReadError;
-use crate::registry::{Options, Spooling};
+use crate::registry::Intake;
 use crate::tensor::Digest;
 
 /// The parser holds everything between files in memory. This is far more than a part's headers and one read.
 const BETWEEN_PARTS: u64 = 16 << 20;
 
-pub async fn receive(
-    app: &App,
-    route: &Route,
-    options: &Options,
-    headers: &HeaderMap,
-    body: Body,
-    mut spooling: Spooling,
-) -> Answer<Spooling> {
+pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, intake: &mut Intake<'_>) -> Answer<()> {
+    let options = &intake.publish.options;
     if headers.contains_key(header::CONTENT_RANGE) {
         return Err(Problem::invalid(
             "a publish takes whole files, and `Content-Range` marks a part of one; resume through /v1/uploads instead",
@@ -43,13 +37,13 @@ pub async fn receive(
             return Err(Problem::invalid("`upload` takes the place of the body, so send none"));
         }
         for id in &options.upload {
-            app.registry.spool_upload(id, &route.caller, &mut spooling).await?;
+            app.registry.spool_upload(id, &route.caller, intake).await?;
         }
     } else if content_type.to_lowercase().starts_with("multipart/") {
         let boundary = multer::parse_boundary(content_type).map_err(multipart_error)?;
         let mut hasher = (content_digest.is_some() || !options.sha256.is_empty()).then(Sha256::new);
         let mut body = body.inspect_ok(|frame| hasher.iter_mut().for_each(|hasher| hasher.update(frame)));
-        parts(&mut spooling, &mut body, boundary).await?;
+        parts(intake, &mut body, boundary).await?;
         let mut epilogue = 0;
         while epilogue < BETWEEN_PARTS
             && let Some(frame) = body.try_next().await?
@@ -59,9 +53,9 @@ pub async fn receive(
         drop(body);
         whole = hasher.map(|hasher| Digest(hasher.finalize().into()));
     } else {
-        spooling.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
+        intake.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
     }
-    let files: Vec<Digest> = spooling.upload().files.iter().map(|file| file.sha256).collect();
+    let files: Vec<Digest> = intake.upload().files.iter().map(|file| file.sha256).collect();
     let first = *files.first().ok_or(ReadError::Empty)?;
     for stated in options.sha256.iter().copied().chain(content_digest) {
         if !files.contains(&stated) && whole != Some(stated) {
@@ -70,11 +64,11 @@ pub async fn receive(
             );
         }
     }
-    Ok(spooling)
+    Ok(())
 }
 
 async fn parts(
-    spooling: &mut Spooling,
+    intake: &mut Intake<'_>,
     body: impl futures_util::Stream<Item = Result<bytes::Bytes>> + Send,
     boundary: String,
 ) -> Result<()> {
@@ -104,7 +98,7 @@ async fn parts(
                 )));
             }
         };
-        spooling.add(&name, field.map_err(multipart_error).inspect_ok(|_| unclaimed.store(0, Relaxed))).await?;
+        intake.add(&name, field.map_err(multipart_error).inspect_ok(|_| unclaimed.store(0, Relaxed))).await?;
     }
     Ok(())
 }

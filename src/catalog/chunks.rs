@@ -1,6 +1,6 @@
 //! Holders, packs and chunks. Foreign keys decide what is alive; no counter or clock can free data in use.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use sqlx::Result;
 
@@ -80,6 +80,14 @@ impl Conn {
                 sql!("INSERT INTO refs (holder_id, chunk) VALUES").rows(rows).then(sql!("ON CONFLICT DO NOTHING")),
             )
             .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn release_chunks(&mut self, holder: HolderId, hashes: BTreeSet<Digest>) -> Result<()> {
+        for batch in Vec::from_iter(hashes).chunks(BATCH) {
+            self.run(sql!("DELETE FROM refs WHERE holder_id = ? AND chunk IN", holder).list(batch.iter().copied()))
+                .await?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::{describe, files, output};
 use crate::cpu;
 use crate::formats::write::Format;
 use crate::formats::{Region, limits};
-use crate::manifest::{Download, Inspection, Output, Plan, Scans, Selected, inspect};
+use crate::manifest::{Download, Inspection, Output, Plan, Selected, inspect};
 use crate::registry::{Options, TensorInfo};
 use crate::stopwatch::Stopwatch;
 use crate::tensor::BLOCK;
@@ -49,7 +49,7 @@ impl Input {
         let reading = Options { weights, key, strip, strip_inner, keep_names, ..Options::default() }.reading()?;
         let upload = files::open(&files, limits::FILES).await?;
         let _bar = output::waiting("reading");
-        Ok(inspect(upload, reading, std::env::temp_dir(), Scans::default(), &mut Stopwatch::default()).await?)
+        Ok(inspect(upload, reading, std::env::temp_dir(), Arc::default(), &mut Stopwatch::default()).await?)
     }
 }
 

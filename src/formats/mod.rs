@@ -9,6 +9,7 @@ mod detect;
 mod error;
 mod forecast;
 mod hdf5;
+mod holes;
 pub mod limits;
 mod npz;
 mod paddle;
@@ -26,7 +27,7 @@ pub mod write;
 mod zip;
 
 pub use error::ReadError;
-pub use forecast::{FORECAST_BYTES, Forecast};
+pub use forecast::{FORECAST_BYTES, Forecast, Recent};
 pub use reading::{Checkpoint, Storage};
 pub use region::{Region, Scratch};
 pub use upload::{Opened, Upload, UploadedFile};

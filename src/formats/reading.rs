@@ -17,6 +17,13 @@ pub struct Storage {
     pub crc32: Option<u32>,
 }
 
+impl Storage {
+    /// Whether a view's values are exactly these bytes.
+    pub fn is_filled_by(&self, view: &View) -> bool {
+        view.is_plain() && view.len() == self.region.len()
+    }
+}
+
 /// A file, read.
 #[derive(Debug, Default)]
 pub struct Checkpoint {

@@ -3,30 +3,46 @@
 use std::fs::File;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::error::{ReadError, Result, within};
+use super::holes::Holes;
 use super::limits;
 use crate::tensor::{BLOCK, ReadAt, steps};
 
 #[derive(Debug, Clone)]
 pub struct Region {
-    file: Arc<File>,
+    file: Arc<Backing>,
     start: u64,
     len: u64,
 }
 
+#[derive(Debug)]
+struct Backing {
+    file: File,
+    holes: Mutex<Holes>,
+}
+
+impl Backing {
+    fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, holes: Mutex::default() })
+    }
+}
+
 impl Region {
-    pub fn new(file: Arc<File>, start: u64, len: u64) -> Self {
+    fn new(file: Arc<Backing>, start: u64, len: u64) -> Self {
         Self { file, start, len }
     }
 
     pub fn whole(file: File) -> io::Result<Self> {
         let len = file.metadata()?.len();
-        Ok(Self::new(Arc::new(file), 0, len))
+        Ok(Self::new(Backing::new(file), 0, len))
     }
 
     pub fn len(&self) -> u64 {
@@ -86,7 +102,27 @@ impl Region {
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         assert!(offset + bytes.len() as u64 <= self.len, "a write stays inside its region");
-        self.file.write_all_at(bytes, self.start + offset)
+        self.file.file.write_all_at(bytes, self.start + offset)
+    }
+
+    /// Declares that a range will not be written. Reading from it is then an error.
+    pub fn make_hole(&self, range: Range<u64>) {
+        self.file.holes.lock().insert(self.start + range.start..self.start + range.end);
+    }
+
+    pub fn outside_holes(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let parts = self.file.holes.lock().outside(self.start + range.start..self.start + range.end);
+        parts.into_iter().map(|part| part.start - self.start..part.end - self.start).collect()
+    }
+
+    /// Whether anything has tried to read from a hole, anywhere in the file.
+    pub fn hole_was_read(&self) -> bool {
+        self.file.holes.lock().missed
+    }
+
+    /// Declares that every hole in the file has been written after all.
+    pub fn forget_holes(&self) {
+        *self.file.holes.lock() = Holes::default();
     }
 
     pub fn reader(&self) -> RegionReader {
@@ -114,7 +150,9 @@ impl ReadAt for Region {
         if offset.saturating_add(into.len() as u64) > self.len {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        self.file.read_exact_at(into, self.start + offset)
+        let start = self.start + offset;
+        self.file.holes.lock().admit(start..start + into.len() as u64)?;
+        self.file.file.read_exact_at(into, start)
     }
 }
 
@@ -147,14 +185,14 @@ impl Seek for RegionReader {
 
 /// A nameless temporary file, so that not even a crash leaves it behind. It enforces the expansion limit.
 pub struct Scratch {
-    file: Arc<File>,
+    file: Arc<Backing>,
     used: AtomicU64,
     limit: u64,
 }
 
 impl Scratch {
     pub fn new(folder: &Path, limit: u64) -> io::Result<Self> {
-        Ok(Self { file: Arc::new(tempfile::tempfile_in(folder)?), used: AtomicU64::new(0), limit })
+        Ok(Self { file: Backing::new(tempfile::tempfile_in(folder)?), used: AtomicU64::new(0), limit })
     }
 
     /// Refuses at once a file that declares more than the limit.

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::ReadError;
 use super::write::{Contents, Described, Format, Segment};
-use crate::fuzz::{read, tf_index, torch_zip};
+use crate::fuzz::{foreseen, read, tf_index, torch_zip};
 use crate::tensor::{Dtype, Value};
 use crate::testing::seeded;
 
@@ -97,6 +97,17 @@ fn is_answered(files: &[(&str, &[u8])]) -> bool {
 
 proptest! {
     #![proptest_config(seeded(400))]
+
+    #[test]
+    fn a_forecast_finds_the_storages(format in prop::sample::select(&[Format::Safetensors, Format::Pt][..]), tensors in tensors()) {
+        let (tensors, bytes) = written(format, tensors);
+        let places = foreseen(&bytes).unwrap().into_iter();
+        let mut found: Vec<Vec<u8>> = places.map(|place| bytes[place.start as usize..place.end as usize].into()).collect();
+        let mut expected: Vec<Vec<u8>> = tensors.into_iter().map(|(.., values)| values).collect();
+        found.sort();
+        expected.sort();
+        prop_assert_eq!(found, expected);
+    }
 
     #[test]
     fn what_is_written_is_read_back(format in formats(), tensors in tensors()) {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::facts::{Facts, bounded_json};
 use super::scan::{Scans, Spooled, cut, scan};
@@ -53,7 +54,7 @@ pub async fn inspect(
     upload: Upload,
     reading: Reading,
     spool: PathBuf,
-    scans: Scans,
+    scans: Arc<Scans>,
     stopwatch: &mut Stopwatch,
 ) -> Result<Inspection> {
     let files = upload

@@ -13,7 +13,7 @@ use std::io;
 
 pub use export::{Download, Output, Plan, Selected};
 pub use inspect::{Inspection, Reading, inspect};
-pub use preview::Preview;
+pub use preview::{Foreseen, Preview};
 pub use scan::{Scanned, Scans, Spooled};
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
@@ -100,6 +100,10 @@ impl Manifest {
             return Err(io::Error::other(format!("a newer release wrote this version, in manifest format {format}")));
         }
         Ok(serde_json::from_slice(&zstd::decode_all(body)?)?)
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = Digest> {
+        self.storages.iter().flat_map(|storage| storage.chunks.iter().copied())
     }
 
     /// Roughly its size in memory.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use indexmap::IndexMap;
 
 use super::{File, Manifest, Storage, Tensor};
 use crate::buffer::Buffer;
@@ -77,19 +78,21 @@ impl Scanned {
 
 /// Chunks that were scanned ahead of time, by their place in the spool, each with the type of its statistics.
 #[derive(Default)]
-pub struct Scans(HashMap<Region, (Option<Dtype>, Scanned)>);
+pub struct Scans(IndexMap<Region, (Dtype, Scanned)>);
 
 impl Scans {
-    pub fn remember(&mut self, chunk: &Spooled, scanned: Scanned) {
-        if let [region] = &chunk.pieces[..] {
-            self.0.insert(region.clone(), (chunk.dtype, scanned));
-        }
+    pub fn remember(&mut self, place: Region, dtype: Dtype, scanned: Scanned) {
+        self.0.insert(place, (dtype, scanned));
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = (Region, Digest)> {
+        self.0.iter().map(|(place, (_, scanned))| (place.clone(), scanned.blocks[0]))
     }
 
     fn recall(&self, chunk: &Spooled, statistics: Option<Dtype>) -> Option<Scanned> {
         let [region] = &chunk.pieces[..] else { return None };
         let (dtype, scanned) = self.0.get(region)?;
-        (statistics.is_none() || statistics == *dtype).then(|| scanned.clone())
+        statistics.is_none_or(|wanted| wanted == *dtype).then(|| scanned.clone())
     }
 }
 
@@ -159,10 +162,10 @@ pub(super) async fn scan(
     storages: &[formats::Storage],
     views: Vec<View>,
     chunks: Vec<Spooled>,
-    scans: Scans,
+    scans: Arc<Scans>,
     manifest: &mut Manifest,
 ) -> Result<Vec<Spooled>, ReadError> {
-    let is_whole = |view: &View| view.is_plain() && view.len() == storages[view.storage as usize].region.len();
+    let is_whole = |view: &View| storages[view.storage as usize].is_filled_by(view);
     let whole: HashMap<u32, Dtype> =
         views.iter().filter(|view| is_whole(view)).map(|view| (view.storage, view.dtype)).collect();
     let shares_pass = |view: &View| is_whole(view) && whole[&view.storage] == view.dtype;
@@ -182,7 +185,6 @@ pub(super) async fn scan(
         Work::Chunk(chunk, _) => chunk.len(),
         Work::Values(_, view, _, elements) => (elements.end - elements.start) * view.dtype.size(),
     });
-    let scans = Arc::new(scans);
     let mut results = cpu::map(batches, move |work| {
         let scanned = match &work {
             Work::Chunk(chunk, dtype) => match scans.recall(chunk, *dtype) {

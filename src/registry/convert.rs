@@ -93,11 +93,11 @@ impl Registry {
                 *lost = lost.merge(loss);
             }
         }
-        writer.seal().await?;
         for ((tensor, storage), (scanned, _)) in cast.tensors.iter_mut().zip(&mut cast.storages).zip(&totals) {
             *tensor = crate::manifest::Tensor { origin: tensor.origin, ..scanned.tensor(tensor.view.clone()) };
             storage.chunks = scanned.blocks.clone();
         }
+        let stored_bytes = writer.finish(cast.chunks()).await?;
         stopwatch.lap("transfer");
 
         if job.purpose == Purpose::Replace {
@@ -111,11 +111,7 @@ impl Registry {
         }
         stopwatch.laps.push(("cast", micros.load(Relaxed) as f64 / 1000.0));
         let losses = ids.iter().copied().zip(totals.into_iter().map(|(_, loss)| loss)).collect();
-        Ok(Converted {
-            manifest,
-            report: report(&source, plan, &losses, backend, stopwatch),
-            stored_bytes: writer.stored_bytes,
-        })
+        Ok(Converted { manifest, report: report(&source, plan, &losses, backend, stopwatch), stored_bytes })
     }
 
     async fn adopt_side_files(&self, draft: &Draft, source: &Manifest, cast: &mut Manifest) -> Result<()> {

@@ -16,9 +16,16 @@ pub(super) struct Draft {
     _renewal: AbortOnDropHandle<()>,
 }
 
-/// Names the failure of a write to a draft that lost a race with a collection, or with another writer.
-pub(super) fn lease_lost(error: sqlx::Error) -> Error {
-    if lost_race(&error) { Error::LeaseLost } else { error.into() }
+/// Makes a write to a draft, and again if it lost a race with a collection or another writer. If it keeps failing so,
+/// the draft itself has been collected.
+pub(super) async fn persevere<T, F: Future<Output = Result<T>>>(write: impl Fn() -> F) -> Result<T> {
+    for _ in 0..4 {
+        match write().await {
+            Err(Error::Database(error)) if lost_race(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    Err(Error::LeaseLost)
 }
 
 impl Registry {
@@ -43,7 +50,9 @@ impl Draft {
     pub async fn put_manifest(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let shared = manifest.clone();
         let body = cpu::run(move || shared.encode()).await?;
-        self.registry.catalog.write().await?.put_manifest(self.id, manifest::FORMAT, body).await.map_err(lease_lost)
+        let catalog = &self.registry.catalog;
+        persevere(|| async { Ok(catalog.write().await?.put_manifest(self.id, manifest::FORMAT, body.clone()).await?) })
+            .await
     }
 
     /// Ends the lease in the transaction that points to this holder, on condition that it has not been collected.

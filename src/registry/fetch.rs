@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use super::Registry;
 use crate::buffer::Buffer;
 use crate::catalog::Location;
+use crate::cpu;
 use crate::error::{Error, Result};
 use crate::store::codec;
 use crate::tensor::Digest;
@@ -64,6 +65,20 @@ impl Registry {
         } else {
             self.fetch_from(hashes, &self.locate(hashes.to_vec()).await?).await
         }
+    }
+
+    /// The plain bytes of whole chunks, in order.
+    pub(super) async fn read_chunks(&self, hashes: Vec<Digest>) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let (registry, locations) = (self.clone(), self.locate(hashes.clone()).await?);
+        let read = move |batch: Vec<Digest>| {
+            let (registry, locations) = (registry.clone(), locations.clone());
+            cpu::spawn(async move {
+                let fetched = registry.fetch(&batch, &locations).await?;
+                cpu::run(move || batch.into_iter().map(|hash| fetched.decode(hash)).collect::<Result<Vec<_>>>()).await
+            })
+        };
+        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
+        Ok(batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed())
     }
 
     async fn fetch_from(&self, hashes: &[Digest], locations: &Locations) -> Result<Fetched> {

@@ -86,7 +86,6 @@ impl Registry {
         let Some((format, body)) = conn.manifest(holder).await? else { return Ok(false) };
         let Ok(manifest) = cpu::run(move || Manifest::decode(format, &body)).await else { return Ok(false) };
         let referenced = conn.referenced(holder).await?;
-        Ok(manifest.storages.iter().flat_map(|storage| &storage.chunks).all(|hash| referenced.contains(hash))
-            && !conn.is_damaged(holder).await?)
+        Ok(manifest.chunks().all(|hash| referenced.contains(&hash)) && !conn.is_damaged(holder).await?)
     }
 }

@@ -1,13 +1,14 @@
 //! Builds and writes one pack. It is recorded before it is written, so whatever a failure leaves is known to the
 //! collector.
 
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::Registry;
-use super::draft::lease_lost;
+use super::draft::persevere;
 use super::fetch::Fetched;
 use crate::catalog::{HolderId, Location};
 use crate::cpu;
@@ -19,7 +20,6 @@ use crate::tensor::{BLOCK, Digest, Dtype};
 /// The most deltas between a chunk and one that stands alone.
 const MAX_DEPTH: i64 = 4;
 
-#[derive(Clone)]
 pub(super) struct NewChunk {
     pub hash: Digest,
     pub dtype: Option<Dtype>,
@@ -28,7 +28,6 @@ pub(super) struct NewChunk {
     pub data: Data,
 }
 
-#[derive(Clone)]
 pub(super) enum Data {
     Spooled(Spooled),
     Memory(Bytes),
@@ -59,20 +58,28 @@ pub(super) struct Pack {
     pub chunks: Vec<Location>,
 }
 
+pub(super) struct Written {
+    /// Chunks and bases that were stored already. The writer references them now, so that no collection takes them.
+    pub claimed: HashSet<Digest>,
+    pub pack: Option<Pack>,
+}
+
 impl Registry {
     /// Writes those of the chunks that are not stored already, if there are any.
-    pub(super) async fn write_pack(&self, writer: HolderId, mut chunks: Vec<NewChunk>) -> Result<Option<Pack>> {
+    pub(super) async fn write_pack(&self, writer: HolderId, mut chunks: Vec<NewChunk>) -> Result<Written> {
         let locations =
             self.locate(chunks.iter().flat_map(|chunk| chunk.base.into_iter().chain([chunk.hash])).collect()).await?;
-        chunks.retain(|chunk| locations.get(&chunk.hash).is_none_or(|stored| stored.damaged));
-        if chunks.is_empty() {
-            return Ok(None);
-        }
         for chunk in &mut chunks {
-            // A chunk that has a row is being repaired, and must then stand alone.
-            let usable =
-                |base: &Digest| locations.get(base).is_some_and(|base| !base.damaged && base.depth < MAX_DEPTH);
+            // A chunk that has a row needs no base, or is being repaired and must then stand alone.
+            let usable = |base: &Digest| locations.get(base).is_some_and(|base| base.depth < MAX_DEPTH);
             chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
+        }
+        let stored = chunks.iter().map(|chunk| chunk.base.unwrap_or(chunk.hash));
+        let claimed = self.claim(writer, stored.filter(|hash| locations.contains_key(hash)).collect()).await?;
+        chunks.retain(|chunk| !claimed.contains(&chunk.hash));
+        chunks.iter_mut().for_each(|chunk| chunk.base = chunk.base.filter(|base| claimed.contains(base)));
+        if chunks.is_empty() {
+            return Ok(Written { claimed, pack: None });
         }
         let encode = |group: Vec<NewChunk>| {
             let (registry, locations) = (self.clone(), locations.clone());
@@ -93,13 +100,27 @@ impl Registry {
             (chunk.pack, chunk.start) = (key.clone(), start);
             start += chunk.stored_size;
         }
-        Ok(Some(Pack { key, chunks }))
+        Ok(Written { claimed, pack: Some(Pack { key, chunks }) })
+    }
+
+    async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>) -> Result<HashSet<Digest>> {
+        if hashes.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let hashes = Vec::from_iter(hashes);
+        persevere(|| async {
+            let mut tx = self.catalog.begin().await?;
+            let claimed = tx.claim_chunks(holder, &hashes, false).await?;
+            tx.commit().await?;
+            Ok(claimed)
+        })
+        .await
     }
 
     /// Records and writes an object of encoded chunks, and gives its key.
     pub(super) async fn put_pack(&self, writer: HolderId, chunks: Vec<Bytes>) -> Result<String> {
         let size = chunks.iter().map(|chunk| chunk.len() as u64).sum();
-        let key = self.catalog.write().await?.new_pack(writer, size).await.map_err(lease_lost)?;
+        let key = persevere(|| async { Ok(self.catalog.write().await?.new_pack(writer, size).await?) }).await?;
         self.store.put(&key, coalesced(chunks)).await?;
         Ok(key)
     }

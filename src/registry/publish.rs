@@ -8,14 +8,12 @@ use serde_json::json;
 use super::bases::Bases;
 use super::draft::Draft;
 use super::gates::Candidate;
-use super::staging::Staging;
-use super::{Arrivals, Options, Publish, Registry, Spooling};
+use super::{Intake, Options, Publish, Registry};
 use crate::cast::Recipe;
 use crate::catalog::*;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::formats::Upload;
-use crate::manifest::{Inspection, Item, Manifest, Spooled, inspect};
+use crate::manifest::{Inspection, Item, Manifest, Spooled};
 use crate::stopwatch::Stopwatch;
 use crate::tensor::{Digest, Opaque, Warning, quoted};
 
@@ -39,53 +37,8 @@ struct Accepted {
 }
 
 impl Registry {
-    /// Publishes the upload that `receiving` gives, and whose progress `arrivals` shows.
-    pub async fn publish<E: From<Error>>(
-        &self,
-        publish: &Publish,
-        arrivals: Arrivals,
-        receiving: impl Future<Output = Result<Spooling, E>>,
-        stopwatch: &mut Stopwatch,
-    ) -> Result<Published, E> {
-        publish.options.check()?;
-        let mut staging = Staging::new(self);
-        let outcome = async {
-            let spooling = staging.receive(publish, arrivals, receiving).await?;
-            stopwatch.lap("receive");
-            let (published, request) = self.publish_once(publish, spooling.upload(), &mut staging, stopwatch).await?;
-            Ok::<_, E>((published, request, spooling))
-        };
-        let outcome = outcome.await;
-        staging.end(outcome.as_ref().ok().map(|(published, ..)| published.version.keys.source)).await;
-        let (mut published, request, spooling) = outcome?;
-        // Freeing a large file takes a while, and the answer need not wait for it.
-        tokio::task::spawn_blocking(move || drop(spooling));
-        if let Some(job) =
-            published.version.job.as_ref().map(|job| job.id).filter(|_| publish.options.wait != Some(false))
-        {
-            self.await_cast(publish, job, request, &mut published).await?;
-            stopwatch.lap("cast");
-        }
-        Ok(published)
-    }
-
-    async fn await_cast(&self, publish: &Publish, job: i64, request: Digest, published: &mut Published) -> Result<()> {
-        published.version = self.await_job(job, &published.version.at()).await?;
-        if let Some(key) = &publish.idempotency_key {
-            let (model, answer) = (published.version.keys.model, json!(published).to_string());
-            self.catalog.write().await?.put_replay(model, key, request, answer).await?;
-        }
-        Ok(())
-    }
-
-    /// Replays the answer to a request that was made before. Also gives the digest that identifies the request.
-    async fn publish_once(
-        &self,
-        publish: &Publish,
-        upload: Upload,
-        staging: &mut Staging,
-        stopwatch: &mut Stopwatch,
-    ) -> Result<(Published, Digest)> {
+    pub async fn publish(&self, mut intake: Intake<'_>, stopwatch: &mut Stopwatch) -> Result<Published> {
+        let (publish, upload) = (intake.publish, intake.upload());
         let Publish { model, options, .. } = publish;
         // A lone file is the same file under any name.
         let mut files: Vec<_> = upload
@@ -100,36 +53,41 @@ impl Registry {
             Options { sha256: Vec::new(), upload: Vec::new(), ..options.clone() },
             &publish.labels,
         ));
-        let model_id = self.catalog.read().await?.model_id(model).await?;
-        let replay = match model_id.filter(|_| !options.dry_run) {
-            Some(id) => replayed(&mut self.catalog.read().await?, id, publish, request).await?,
-            None => None,
+        drop(upload);
+        let outcome = async {
+            options.check()?;
+            let model = self.catalog.read().await?.model_id(model).await?;
+            if let Some(id) = model.filter(|_| !options.dry_run)
+                && let Some(published) = replayed(&mut self.catalog.read().await?, id, publish, request).await?
+            {
+                return Ok(published);
+            }
+            self.publish_anew(&mut intake, (contents, request), model, stopwatch).await
         };
-        let published = match replay {
-            Some(published) => published,
-            None => self.publish_anew(publish, upload, (contents, request), model_id, staging, stopwatch).await?,
-        };
-        Ok((published, request))
+        let outcome = outcome.await;
+        intake.end(outcome.as_ref().ok().map(|published| published.version.keys.source)).await;
+        let mut published = outcome?;
+        if let Some(job) = published.version.job.as_ref().map(|job| job.id).filter(|_| options.wait != Some(false)) {
+            published.version = self.await_job(job, &published.version.at()).await?;
+            stopwatch.lap("cast");
+            if let Some(key) = &publish.idempotency_key {
+                let (model, answer) = (published.version.keys.model, json!(published).to_string());
+                self.catalog.write().await?.put_replay(model, key, request, answer).await?;
+            }
+        }
+        Ok(published)
     }
 
     async fn publish_anew(
         &self,
-        publish: &Publish,
-        upload: Upload,
+        intake: &mut Intake<'_>,
         digests: (Digest, Digest),
         model: Option<ModelId>,
-        staging: &mut Staging,
         stopwatch: &mut Stopwatch,
     ) -> Result<Published> {
+        let publish = intake.publish;
         let parent = self.parent(publish).await?;
-        let inspection = inspect(
-            upload,
-            publish.options.reading()?,
-            self.settings.spool.clone(),
-            std::mem::take(&mut staging.scans),
-            stopwatch,
-        )
-        .await?;
+        let inspection = intake.inspect(stopwatch).await?;
         let (mut accepted, chunks) = accept(publish, inspection, digests)?;
         accepted.preview.parent = parent.as_ref().map(|parent| parent.at().to_string());
         let mut retried = None;
@@ -170,7 +128,7 @@ impl Registry {
             stopwatch.lap("commit");
             return Ok(published);
         }
-        let draft = staging.finish(&accepted.manifest, &chunks, parent.map(|parent| parent.keys.source)).await?;
+        let draft = intake.store(&accepted.manifest, chunks, parent.map(|parent| parent.keys.source)).await?;
         stopwatch.lap("store");
         let published = self.commit(publish, &accepted, Some(draft)).await?.ok_or(Error::LeaseLost);
         stopwatch.lap("commit");

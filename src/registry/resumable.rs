@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, TryStreamExt};
 
 use super::pack::{Data, NewChunk};
 use super::writer::Writer;
-use super::{Caller, Registry, Spooling};
+use super::{Caller, Intake, Registry};
 use crate::catalog::{Resumable, Time, random_id};
 use crate::cpu;
 use crate::error::{Error, Result};
@@ -98,7 +98,11 @@ impl Registry {
         let chunks: Vec<NewChunk> = cpu::run(cut).await;
         let parts: Vec<(u64, Digest)> =
             (from..).step_by(BLOCK as usize).zip(chunks.iter().map(|chunk| chunk.hash)).collect();
-        Writer::new(self, upload.holder).write_all(chunks.into_iter()).await?;
+        let mut writer = Writer::new(self, upload.holder);
+        for chunk in chunks {
+            writer.add(chunk).await?;
+        }
+        writer.seal().await?;
         let mut tx = self.catalog.begin().await?;
         upload.expires_at = Time::now() + expiry;
         tx.renew_lease(upload.holder, upload.expires_at).await?;
@@ -114,23 +118,14 @@ impl Registry {
     }
 
     /// Adds a finished upload to a publish. It stays until it expires or is deleted, so the publish can be retried.
-    pub async fn spool_upload(&self, id: &str, caller: &Caller, spooling: &mut Spooling) -> Result<()> {
+    pub async fn spool_upload(&self, id: &str, caller: &Caller, intake: &mut Intake<'_>) -> Result<()> {
         let upload = self.upload(id, caller).await?;
         if upload.received < upload.size {
             return Err(Error::UploadOffset { received: upload.received, size: upload.size });
         }
         let hashes = self.catalog.read().await?.upload_chunks(id).await?;
-        let locations = self.locate(hashes.clone()).await?;
-        let read = |batch: Vec<Digest>| {
-            let (registry, locations) = (self.clone(), locations.clone());
-            cpu::spawn(async move {
-                let fetched = registry.fetch(&batch, &locations).await?;
-                cpu::run(move || batch.into_iter().map(|hash| fetched.decode(hash)).collect::<Result<Vec<_>>>()).await
-            })
-        };
-        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
-        spooling.add(&upload.name, batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed()).await?;
-        match spooling.upload().files.last().is_some_and(|file| file.region.len() == upload.size) {
+        intake.add(&upload.name, self.read_chunks(hashes).await?).await?;
+        match intake.upload().files.last().is_some_and(|file| file.region.len() == upload.size) {
             true => Ok(()),
             false => Err(Error::NotFound { what: "upload", name: id.into() }),
         }

@@ -1,24 +1,15 @@
-//! Receives an upload into a nameless file, taking each file's SHA-256 while the next bytes arrive.
+//! The room in which uploads wait: one nameless file for each, within limits that they share.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
-use sha2::{Digest as _, Sha256};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, Result};
 use crate::formats::limits::FILES as MAX_FILES;
 use crate::formats::{Region, Upload, UploadedFile};
 use crate::store::ensure_room;
 use crate::tensor::Digest;
-
-const STRIDE: usize = 2 << 20;
 
 /// The room that all uploads share.
 pub struct Spool {
@@ -34,26 +25,10 @@ pub struct Spool {
 pub struct Spooling {
     spool: Arc<Spool>,
     _slot: OwnedSemaphorePermit,
-    file: Arc<File>,
+    pub(super) file: Region,
     len: u64,
     reserved: u64,
     files: Vec<UploadedFile>,
-    arrived: watch::Sender<Vec<(String, Region)>>,
-}
-
-/// The name of each file that has begun to arrive, and as much of it as is in the spool.
-pub struct Arrivals(watch::Receiver<Vec<(String, Region)>>);
-
-impl Arrivals {
-    /// Waits until a file has more than `len` bytes. Nothing if the next one begins first.
-    pub async fn beyond(&mut self, file: usize, len: u64) -> Option<(String, Region)> {
-        let is_longer = |(_, region): &(String, Region)| region.len() > len;
-        match self.0.wait_for(|files| files.len() > file + 1 || files.get(file).is_some_and(is_longer)).await {
-            Ok(files) => return Some(files[file].clone()).filter(is_longer),
-            Err(_ended) => {}
-        }
-        std::future::pending().await
-    }
 }
 
 impl Spool {
@@ -73,16 +48,9 @@ impl Spool {
 
     /// Admits an upload, refusing at once one whose stated size cannot fit.
     pub fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
-        let file = Arc::new(tempfile::tempfile_in(&self.folder)?);
-        let mut spooling = Spooling {
-            spool: self.clone(),
-            _slot: self.slot()?,
-            file,
-            len: 0,
-            reserved: 0,
-            files: Vec::new(),
-            arrived: watch::Sender::default(),
-        };
+        let file = Region::whole(tempfile::tempfile_in(&self.folder)?)?.endless();
+        let mut spooling =
+            Spooling { spool: self.clone(), _slot: self.slot()?, file, len: 0, reserved: 0, files: Vec::new() };
         spooling.reserve(size.unwrap_or(0))?;
         ensure_room(&self.folder, size.unwrap_or(0))?;
         Ok(spooling)
@@ -101,10 +69,6 @@ pub fn check_file_name(name: &str) -> Result<()> {
     }
 }
 
-async fn finished<T>(task: JoinHandle<T>) -> io::Result<T> {
-    task.await.map_err(io::Error::other)
-}
-
 impl Spooling {
     fn reserve(&mut self, total: u64) -> Result<()> {
         let Spool { max_upload, max_bytes, used, .. } = &*self.spool;
@@ -120,8 +84,8 @@ impl Spooling {
         Ok(())
     }
 
-    pub async fn add(&mut self, name: &str, body: impl Stream<Item = Result<Bytes>>) -> Result<()> {
-        let name = name.strip_prefix("./").unwrap_or(name);
+    /// Where a file that is about to arrive goes.
+    pub(super) fn next_file(&self, name: &str) -> Result<Region> {
         check_file_name(name)?;
         if self.files.iter().any(|file| file.name == name) {
             return Err(Error::Invalid(format!(
@@ -130,57 +94,21 @@ impl Spooling {
         } else if self.files.len() == MAX_FILES {
             return Err(Error::Invalid(format!("the upload is over the limit of {MAX_FILES} files")));
         }
-        let mut body = std::pin::pin!(body);
-        let start = self.len;
-        self.arrived.send_modify(|files| files.push((name.into(), self.region_from(start))));
-        let (mut hashing, mut writing) = (tokio::spawn(async { Sha256::new() }), tokio::spawn(async { Ok(()) }));
-        let mut ended = false;
-        while !ended {
-            let (mut frames, mut len) = (Vec::new(), 0);
-            while len < STRIDE && !ended {
-                match body.try_next().await? {
-                    Some(frame) => (len += frame.len(), frames.push(frame)).0,
-                    None => ended = true,
-                }
-            }
-            self.reserve(self.len + len as u64)?;
-            ensure_room(&self.spool.folder, len as u64)?;
-            let (mut hasher, shared) = (finished(hashing).await?, frames.clone());
-            hashing = spawn_blocking(move || {
-                shared.iter().for_each(|frame| hasher.update(frame));
-                hasher
-            });
-            finished(writing).await??;
-            self.announce(start);
-            let (file, position) = (self.file.clone(), self.len);
-            writing = spawn_blocking(move || {
-                frames
-                    .iter()
-                    .try_fold(position, |at, frame| file.write_all_at(frame, at).map(|()| at + frame.len() as u64))
-                    .map(drop)
-            });
-            self.len += len as u64;
-        }
-        finished(writing).await??;
-        self.announce(start);
-        let sha256 = Digest(finished(hashing).await?.finalize().into());
-        self.files.push(UploadedFile { name: name.into(), region: self.region_from(start), sha256 });
-        Ok(())
+        Ok(self.file.after(self.len))
     }
 
-    fn region_from(&self, start: u64) -> Region {
-        Region::new(self.file.clone(), start, self.len - start)
+    /// Makes room for more bytes of the current file.
+    pub(super) fn grow(&mut self, more: u64) -> Result<()> {
+        self.len += more;
+        self.reserve(self.len)?;
+        Ok(ensure_room(&self.spool.folder, more)?)
     }
 
-    fn announce(&self, start: u64) {
-        self.arrived.send_modify(|files| files[self.files.len()].1 = self.region_from(start));
+    pub(super) fn add_file(&mut self, name: &str, region: Region, sha256: Digest) {
+        self.files.push(UploadedFile { name: name.into(), region, sha256 });
     }
 
-    pub fn arrivals(&self) -> Arrivals {
-        Arrivals(self.arrived.subscribe())
-    }
-
-    pub fn upload(&self) -> Upload {
+    pub(super) fn upload(&self) -> Upload {
         Upload { files: self.files.clone() }
     }
 }

@@ -11,7 +11,7 @@ use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::*;
 
-use super::{Collection, Labels, Options, Publish, Registry, Settings, Spool};
+use super::{Collection, Intake, Labels, Options, Publish, Registry, Settings, Spool};
 use crate::cast::{Backend, Conversion, Target, convert};
 use crate::catalog::{Catalog, Filter, JobStatus, Status, Version};
 use crate::formats::write::Format;
@@ -113,9 +113,6 @@ impl Fixture {
             ("fresh", weights(10 + generation, 20_000, 0.0)),
             ("b", weights(2, 2000, drift)),
         ];
-        let mut spooling = Spool::new(self.registry.settings.spool.clone(), u64::MAX, None, 1).admit(None).unwrap();
-        let (arrivals, body) = (spooling.arrivals(), stream::iter([Ok(Bytes::from(safetensors(&tensors)))]));
-        let receiving = async { spooling.add("x", body).await.map(|()| spooling) };
         let publish = Publish {
             model: "m".parse().unwrap(),
             options,
@@ -123,7 +120,10 @@ impl Fixture {
             idempotency_key: None,
             actor: "test".into(),
         };
-        let version = self.registry.publish(&publish, arrivals, receiving, &mut Default::default()).await.ok()?.version;
+        let spooling = Spool::new(self.registry.settings.spool.clone(), u64::MAX, None, 1).admit(None).unwrap();
+        let mut intake = Intake::new(&self.registry, &publish, spooling);
+        intake.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors)))])).await.unwrap();
+        let version = self.registry.publish(intake, &mut Default::default()).await.ok()?.version;
         self.promised.push((version.clone(), tensors));
         Some(version)
     }

@@ -2,16 +2,16 @@
 //!
 //! Until that last step no other writer can see them, so a writer that gives up deletes its packs at once.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::Registry;
-use super::draft::lease_lost;
-use super::pack::{Data, NewChunk, Pack};
-use crate::catalog::{HolderId, Location};
+use super::draft::persevere;
+use super::pack::{NewChunk, Pack, Written};
+use crate::catalog::HolderId;
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::tensor::{BLOCK, Digest};
@@ -25,14 +25,13 @@ const SEAL_CHUNKS: u64 = 1 << 16;
 pub(super) struct Writer {
     registry: Registry,
     holder: HolderId,
-    /// Every chunk that has been given, and whether the holder needs it or it was only a guess.
-    given: HashMap<Digest, bool>,
+    given: HashSet<Digest>,
     waiting: Vec<NewChunk>,
     waiting_bytes: u64,
-    running: FuturesUnordered<BoxFuture<'static, Result<Option<Pack>>>>,
-    written: Vec<Pack>,
-    /// The stored size of the chunks that it has added for the holder.
-    pub stored_bytes: u64,
+    running: FuturesUnordered<BoxFuture<'static, Result<Written>>>,
+    unsealed: Vec<Pack>,
+    /// The chunks that it has made the holder reference, each with the bytes that it added to the store.
+    held: HashMap<Digest, u64>,
 }
 
 impl Writer {
@@ -40,35 +39,25 @@ impl Writer {
         Self {
             registry: registry.clone(),
             holder,
-            given: HashMap::new(),
+            given: HashSet::new(),
             waiting: Vec::new(),
             waiting_bytes: 0,
             running: FuturesUnordered::new(),
-            written: Vec::new(),
-            stored_bytes: 0,
+            unsealed: Vec::new(),
+            held: HashMap::new(),
         }
     }
 
+    /// Takes a chunk. One that it has been given before is not read.
     pub async fn add(&mut self, chunk: NewChunk) -> Result<()> {
-        let hash = chunk.hash;
-        self.guess(chunk).await?;
-        self.given.insert(hash, true);
-        Ok(())
-    }
-
-    /// Writes a chunk that will probably be added. If it never is, it gets no row. Safe to cancel.
-    pub async fn guess(&mut self, chunk: NewChunk) -> Result<()> {
-        if self.given.contains_key(&chunk.hash) {
-            return Ok(());
+        if self.given.insert(chunk.hash) {
+            self.waiting_bytes += chunk.data.len();
+            self.waiting.push(chunk);
         }
-        self.given.insert(chunk.hash, false);
-        // Plain bytes that wait in memory take as much room again as their pack.
-        self.waiting_bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
-        self.waiting.push(chunk);
         if self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
             self.start_pack().await;
-            while let Some(Some(pack)) = self.running.next().now_or_never() {
-                self.written.extend(pack?);
+            while let Some(Some(written)) = self.running.next().now_or_never() {
+                self.note(written?);
             }
         }
         Ok(())
@@ -85,62 +74,62 @@ impl Writer {
         })));
     }
 
-    /// Makes the holder reference every chunk that was added. `LeaseLost` means that something was collected
-    /// meanwhile: the holder, a delta's base, or a chunk that had been found stored.
+    fn note(&mut self, Written { claimed, pack }: Written) {
+        for hash in claimed {
+            self.held.entry(hash).or_default();
+        }
+        self.unsealed.extend(pack);
+    }
+
+    /// Makes every chunk so far durable, recorded, and referenced by the holder.
     pub async fn seal(&mut self) -> Result<()> {
         if !self.waiting.is_empty() {
             self.start_pack().await;
         }
-        while let Some(pack) = self.running.next().await {
-            self.written.extend(pack?);
+        while let Some(written) = self.running.next().await {
+            self.note(written?);
         }
-        let mut needed: BTreeSet<Digest> =
-            self.given.drain().filter(|(_, needed)| *needed).map(|(hash, _)| hash).collect();
-        for packs in cpu::batches(&self.written, SEAL_CHUNKS, |pack| pack.chunks.len() as u64) {
-            let rows: Vec<&Location> =
-                packs.iter().flat_map(|pack| &pack.chunks).filter(|chunk| needed.remove(&chunk.hash)).collect();
-            let (mut tx, size) =
-                (self.registry.catalog.begin().await?, rows.iter().map(|row| row.stored_size).sum::<u64>());
-            if !tx.seal_packs(self.holder, &packs.iter().map(|pack| pack.key.as_str()).collect::<Vec<_>>()).await? {
-                return Err(Error::LeaseLost);
-            }
-            tx.add_chunks(self.holder, rows).await.map_err(lease_lost)?;
-            tx.commit().await?;
-            self.stored_bytes += size;
+        let (catalog, holder) = (&self.registry.catalog, self.holder);
+        for packs in cpu::batches(&self.unsealed, SEAL_CHUNKS, |pack| pack.chunks.len() as u64) {
+            let keys: Vec<&str> = packs.iter().map(|pack| pack.key.as_str()).collect();
+            let chunks: Vec<_> = packs.iter().flat_map(|pack| &pack.chunks).collect();
+            persevere(|| async {
+                let mut tx = catalog.begin().await?;
+                if !tx.seal_packs(holder, &keys).await? {
+                    return Err(Error::LeaseLost);
+                }
+                tx.add_chunks(holder, chunks.clone()).await?;
+                Ok(tx.commit().await?)
+            })
+            .await?;
+            self.held.extend(chunks.iter().map(|chunk| (chunk.hash, chunk.stored_size)));
         }
-        self.written.clear();
-        for found in Vec::from_iter(needed).chunks(SEAL_CHUNKS as usize) {
-            let mut tx = self.registry.catalog.begin().await?;
-            if tx.claim_chunks(self.holder, found, false).await.map_err(lease_lost)?.len() < found.len() {
-                return Err(Error::LeaseLost);
-            }
-            tx.commit().await?;
-        }
+        self.unsealed.clear();
         Ok(())
     }
 
-    /// Adds and seals chunks that can be given again, which they are, without bases, if a collection got in between.
-    pub async fn write_all(&mut self, chunks: impl Iterator<Item = NewChunk> + Clone) -> Result<()> {
-        let mut attempt = 1;
-        loop {
-            for chunk in chunks.clone() {
-                self.add(NewChunk { base: chunk.base.filter(|_| attempt == 1), ..chunk }).await?;
-            }
-            match self.seal().await {
-                Err(Error::LeaseLost) if attempt < 4 => self.discard().await,
-                outcome => return outcome,
-            }
-            attempt += 1;
+    /// Seals, and lets go of all that is not `needed`: the bases of deltas, which those now keep alive, and chunks of
+    /// a wrong forecast. Returns how many bytes the needed chunks added to the store.
+    pub async fn finish(&mut self, needed: impl Iterator<Item = Digest>) -> Result<u64> {
+        self.seal().await?;
+        let mut added = 0;
+        for hash in needed.collect::<HashSet<_>>() {
+            added += self.held.remove(&hash).expect("every chunk that is needed has been added");
         }
+        if !self.held.is_empty() {
+            let mut tx = self.registry.catalog.begin().await?;
+            tx.release_chunks(self.holder, self.held.drain().map(|(hash, _)| hash).collect()).await?;
+            tx.commit().await?;
+        }
+        Ok(added)
     }
 
-    /// Forgets what has not been sealed, and deletes its packs. Any that this fails to delete are left to the collector.
-    pub async fn discard(&mut self) {
-        while let Some(pack) = self.running.next().await {
-            self.written.extend(pack.ok().flatten());
+    /// Deletes the packs that have not been sealed. Any that this fails to delete are left to the collector.
+    pub async fn discard(mut self) {
+        while let Some(written) = self.running.next().await {
+            self.unsealed.extend(written.ok().and_then(|written| written.pack));
         }
-        (self.given, self.waiting, self.waiting_bytes) = Default::default();
-        for packs in std::mem::take(&mut self.written).chunks(256) {
+        for packs in self.unsealed.chunks(256) {
             // The catalog decides which are unsealed, because a commit that seemed to fail may have happened.
             let delete = async {
                 let mut tx = self.registry.catalog.begin().await?;

@@ -94,8 +94,8 @@ class Deployment:
         held = []
         for descriptor in (fd for pid in running for fd in Path(f"/proc/{pid}/fd").iterdir()):
             with contextlib.suppress(FileNotFoundError):
-                held.append(descriptor.readlink())
-        return [*spool.iterdir(), *(path for path in held if path.parent == spool)]
+                held += [descriptor] if descriptor.readlink().parent == spool else []
+        return [*spool.iterdir(), *held]
 
     def _next_stem(self):
         return self.home / f"process-{len(self.processes)}"

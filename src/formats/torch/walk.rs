@@ -4,12 +4,13 @@
 //! and every other record is so short that the next header is found by its signature.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::TorchFile;
 use super::tensors::StorageId;
-use crate::formats::Region;
 use crate::formats::pickle::{Converter, Pickle};
 use crate::formats::reading::Reading;
+use crate::formats::{Recent, Region};
 use crate::tensor::Value;
 
 /// Holds a short record, its descriptor, and the next header up to the end of its name.
@@ -24,7 +25,7 @@ pub(in crate::formats) struct ZipWalk {
 
 impl ZipWalk {
     pub fn begin(start: &Region, reading: &mut Reading) -> Option<(Value, Self)> {
-        let (name, data) = entry_near(start, 0)?;
+        let (name, data) = first_entry(&start.head(WINDOW).ok()?)?;
         let (folder, pickle) = (name.strip_suffix("data.pkl")?, Pickle::parse(&start.after(data)).ok()?);
         let (mut storages, mut awaited) = (HashMap::new(), HashMap::new());
         for id in StorageId::all(&pickle) {
@@ -39,26 +40,23 @@ impl ZipWalk {
         Some((root, Self { position: data + pickle.len, awaited }))
     }
 
-    pub fn next_storage(&mut self, arrived: &Region) -> Option<(u32, Region)> {
-        // The few records before the first storage, and no more: a file of nothing else is not worth following.
-        for _ in 0..16 {
-            let (name, data) = entry_near(arrived, self.position)?;
-            self.position = data;
+    pub fn next_storage(&mut self, recent: &impl Recent) -> Option<(u32, Range<u64>)> {
+        loop {
+            let (name, data) = first_entry(&recent.pieces(self.position..self.position + WINDOW).concat())?;
+            self.position += data;
             if let Some((index, len)) = self.awaited.remove(&name) {
                 self.position += len;
-                return Some((index, arrived.endless().slice(data, len, name).ok()?));
+                return Some((index, self.position - len..self.position));
             }
         }
-        None
     }
 }
 
-/// The name of the first uncompressed entry whose header is near `position`, and where its data starts.
-fn entry_near(file: &Region, position: u64) -> Option<(String, u64)> {
-    let window = file.after(position).head(WINDOW).ok()?;
+/// The name in the first header among some bytes, and where its data starts, unless that is compressed.
+fn first_entry(window: &[u8]) -> Option<(String, u64)> {
     let at = window.windows(4).position(|bytes| bytes == b"PK\x03\x04")?;
     let field = |offset: usize| Some(usize::from(u16::from_le_bytes(*window.get(at + offset..)?.first_chunk()?)));
     let (method, name_len, extra_len) = (field(8)?, field(26)?, field(28)?);
     let name = String::from_utf8_lossy(window.get(at + 30..at + 30 + name_len)?).into();
-    (method == 0).then_some((name, position + (at + 30 + name_len + extra_len) as u64))
+    (method == 0).then_some((name, (at + 30 + name_len + extra_len) as u64))
 }
