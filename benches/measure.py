@@ -29,14 +29,14 @@ def curl(*arguments: str | Path) -> float:
     return float(done.stderr)
 
 
-def upload(file: Path, url: str) -> float:
+def upload(file: Path, url: str, *options: str) -> float:
     warm(file)
-    return curl("--upload-file", file, url)
+    return curl(*options, "--upload-file", file, url)
 
 
-def download(url: str) -> float:
+def download(url: str, *options: str) -> float:
     os.sync()
-    return curl("--output", os.devnull, url)
+    return curl(*options, "--output", os.devnull, url)
 
 
 def warm(*files: Path) -> None:

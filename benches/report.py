@@ -9,6 +9,7 @@ from typing import Any
 NAMES = {
     "embedded": "Statehouse, embedded",
     "postgres": "Statehouse, Postgres and S3",
+    "s3": "S3 server alone",
     "mlflow": "MLflow",
     "nginx": "nginx",
     "pytorch": "PyTorch script",

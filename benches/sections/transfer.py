@@ -1,4 +1,4 @@
-"""Uploads and downloads of the same files through Statehouse, MLflow and nginx, taking turns."""
+"""Uploads and downloads of the same files through Statehouse, MLflow, nginx and the bare S3 server, taking turns."""
 
 from pathlib import Path
 
@@ -14,6 +14,14 @@ def _peer(bench: Bench, who: str, server: FileServer, name: str, file: Path, che
     if check:
         verify.same_bytes(url, file)
     server.delete(file.name)
+
+
+def _s3_alone(bench: Bench, name: str, file: Path) -> None:
+    """What the S3 server takes by itself, on the cores that it shares with Statehouse."""
+    _, s3 = bench.postgres_and_s3
+    bench.record("s3", f"{name}_upload_s", measure.upload(file, s3.url("/plain"), *s3.signing))
+    bench.record("s3", f"{name}_download_s", measure.download(s3.url("/plain"), *s3.signing))
+    s3.request("DELETE", "/plain")
 
 
 def _statehouse(bench: Bench, backend: str, name: str, file: Path, base: Path | None, check: bool) -> None:
@@ -37,5 +45,7 @@ def run(bench: Bench) -> None:
         for name, file, parent in (("gpt2", bench.workloads.gpt2()[0], None), ("distilbert", child, base)):
             for backend in bench.backends:
                 _statehouse(bench, backend, name, file, parent, check=index == 0)
+            if "postgres" in bench.backends:
+                _s3_alone(bench, name, file)
             for who, server in peers.items():
                 _peer(bench, who, server, name, file, check=index == 0)

@@ -69,9 +69,11 @@ fn compare_from<const FROM: usize>(source: &[u8], read: impl Fn([u8; FROM]) -> f
     }
 }
 
+type Row<const WIDTH: usize> = [[u8; WIDTH]; LANES];
+
 /// The elements in rows, and a last row filled up with zeros, which lose nothing.
 #[inline(always)]
-fn rows<const WIDTH: usize>(bytes: &[u8]) -> (&[[[u8; WIDTH]; LANES]], [[[u8; WIDTH]; LANES]; 1]) {
+fn rows<const WIDTH: usize>(bytes: &[u8]) -> (&[Row<WIDTH>], [Row<WIDTH>; 1]) {
     let ((rows, rest), mut last) = (bytes.as_chunks().0.as_chunks(), [[0; WIDTH]; LANES]);
     last[..rest.len()].copy_from_slice(rest);
     (rows, [last])

@@ -2,7 +2,7 @@
 //! byte of every element forms a plane, and only the planes that gain are entropy-coded.
 //!
 //! Layout: element width, rotation, then for each plane from the lowest a *section*: a `u32` length and that many
-//! bytes. A section as long as its contents is raw, and a shorter one is a zstd frame.
+//! bytes. A section as long as its contents is raw, and a shorter one is a zstd frame or a code tree.
 
 use std::cell::RefCell;
 use std::io::{self, Cursor};
@@ -13,10 +13,13 @@ use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::{CParameter, ParamSwitch};
 
 use super::codec::invalid;
+use super::{code_tree, sieve};
 use crate::tensor::Dtype;
 
 /// Bytes with this many bits of entropy are not worth coding.
 const RAW_FROM: f64 = 7.75;
+/// Below this many bytes, a code tree gains nothing in speed and its description costs more than zstd's.
+const TREE_FROM: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Effort {
@@ -87,22 +90,35 @@ pub fn sample(plain: &[u8], width: usize) -> Vec<u8> {
     }
 }
 
-pub fn sampled_entropy(bytes: &[u8]) -> f64 {
+fn sampled_counts(bytes: &[u8]) -> [u32; 256] {
     let mut counts = [0; 256];
     bytes.iter().step_by(sample_step(bytes.len())).for_each(|&byte| counts[usize::from(byte)] += 1);
-    entropy(&counts)
+    counts
+}
+
+pub fn sampled_entropy(bytes: &[u8]) -> f64 {
+    entropy(&sampled_counts(bytes))
+}
+
+/// Whether a sample finds one byte many times in a row, as in an optimizer's rows for unused tokens. zstd codes those
+/// in less than a bit each.
+fn has_runs(bytes: &[u8]) -> bool {
+    let windows = bytes.as_chunks::<64>().0;
+    windows.iter().step_by((windows.len() / 256) | 1).any(|window| *window == [window[0]; 64])
 }
 
 /// A frame that is shorter than the bytes, if a sample of them promises one.
 fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
-    let effort = match sampled_entropy(bytes) {
+    let (counts, mut frame) = (sampled_counts(bytes), Vec::new());
+    match entropy(&counts) {
         _ if bytes.len() < 32 => return Ok(None),
-        ..1.5 => Effort::Matching,
-        ..RAW_FROM => Effort::Huffman,
+        ..1.5 => compress(bytes, Effort::Matching, &mut frame)?,
+        ..6.5 if bytes.len() >= TREE_FROM && sieve::is_quick() && !has_runs(bytes) => {
+            code_tree::encode(bytes, &counts, &mut frame)
+        }
+        ..RAW_FROM => compress(bytes, Effort::Huffman, &mut frame)?,
         _ => return Ok(None),
-    };
-    let mut frame = Vec::new();
-    compress(bytes, effort, &mut frame)?;
+    }
     Ok(Some(frame).filter(|frame| frame.len() < bytes.len()))
 }
 
@@ -122,7 +138,7 @@ pub fn read_section<'a>(input: &mut &'a [u8], room: &'a mut [u8]) -> io::Result<
     if section.len() == room.len() {
         return Ok(section);
     }
-    decompress(section, room)?;
+    if code_tree::detect(section) { code_tree::decode(section, room) } else { decompress(section, room) }?;
     Ok(room)
 }
 

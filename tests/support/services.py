@@ -73,11 +73,18 @@ class S3:
             "AWS_ALLOW_HTTP": "true",
         }
 
+    @property
+    def signing(self):
+        """curl's options for a signed request."""
+        credentials = ["--aws-sigv4", f"aws:amz:{REGION}:s3", "-u", f"{ACCESS_KEY}:{SECRET_KEY}"]
+        return [*credentials, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+
+    def url(self, path):
+        return f"{self.endpoint}/{BUCKET}{path}"
+
     def request(self, method, path="", body=None, check=True):
         """A signed request to the bucket; `path` is `/key` or `?query`."""
-        command = ["curl", "-sSf", "-m", "30", "-X", method, f"{self.endpoint}/{BUCKET}{path}"]
-        command += ["--aws-sigv4", f"aws:amz:{REGION}:s3", "-u", f"{ACCESS_KEY}:{SECRET_KEY}"]
-        command += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+        command = ["curl", "-sSf", "-m", "30", "-X", method, self.url(path), *self.signing]
         if body is not None:
             command += ["-H", "Content-Type: application/octet-stream", "--data-binary", "@-"]
         return subprocess.run(command, input=body, capture_output=True, check=check)

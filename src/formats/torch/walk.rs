@@ -4,6 +4,7 @@
 //! and every other record is so short that the next header is found by its signature.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use super::TorchFile;
@@ -29,11 +30,10 @@ impl ZipWalk {
         let (folder, pickle) = (name.strip_suffix("data.pkl")?, Pickle::parse(&start.after(data)).ok()?);
         let (mut storages, mut awaited) = (HashMap::new(), HashMap::new());
         for id in StorageId::all(&pickle) {
-            if !storages.contains_key(&id.key) {
-                let len = id.count.saturating_mul(id.width);
-                let index = reading.storage(&id.key, start.endless().slice(0, len, &id.key).ok()?).ok()?;
-                awaited.insert(format!("{folder}data/{}", id.key), (index, len));
-                storages.insert(id.key, index);
+            if let Entry::Vacant(new) = storages.entry(id.key) {
+                let (name, len) = (format!("{folder}data/{}", new.key()), id.count.saturating_mul(id.width));
+                let index = reading.storage(&name, start.endless().slice(0, len, &name).ok()?).ok()?;
+                awaited.insert(name, (*new.insert(index), len));
             }
         }
         let root = Converter::new(&pickle, reading, TorchFile { storages, ..TorchFile::default() }).root().ok()?;

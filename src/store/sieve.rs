@@ -1,0 +1,160 @@
+//! The two steps of the code tree: parting bytes by a set, and weaving the parts together again.
+//!
+//! With AVX-512 VBMI2 each is a few instructions for 64 bytes. The portable forms give the same results.
+
+use multiversion::multiversion;
+use multiversion::target::match_target;
+
+/// Bytes are moved this many at a time, so every buffer that is written, or woven from, needs as many to spare.
+pub const STEP: usize = 64;
+
+/// Bit `byte % 8` of entry `byte / 8` says whether a byte is in the set.
+pub type Set = [u8; 32];
+
+#[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
+pub fn is_quick() -> bool {
+    match_target! {
+        "x86_64+avx512vbmi2" => true,
+        _ => false,
+    }
+}
+
+/// Appends one bit for each byte, set if it is in `set`, and copies it to `ones` or `zeros` accordingly. Returns how
+/// many were set.
+#[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
+pub fn part(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
+    match_target! {
+        "x86_64+avx512vbmi2" => {
+            use std::arch::x86_64::*;
+            let (table, powers) = (bytemuck::cast([*set; 2]), _mm512_set1_epi64(0x8040_2010_0804_0201_u64 as i64));
+            part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
+                let block = bytemuck::cast(*block);
+                // Each lookup takes six bits of its index, and its table repeats so that the higher ones do not count.
+                let entries = _mm512_permutexvar_epi8(_mm512_srli_epi16::<3>(block), table);
+                let mask = _mm512_test_epi8_mask(entries, _mm512_permutexvar_epi8(block, powers));
+                *zeros = bytemuck::cast(_mm512_maskz_compress_epi8(!mask, block));
+                *ones = bytemuck::cast(_mm512_maskz_compress_epi8(mask, block));
+                mask
+            })
+        }
+        _ => part_portably(bytes, set, bits, zeros, ones),
+    }
+}
+
+/// Undoes [`part`].
+#[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
+pub fn weave(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
+    match_target! {
+        "x86_64+avx512vbmi2" => {
+            use std::arch::x86_64::*;
+            weave_by(bits, zeros, ones, out, |mask, zeros, ones| {
+                let block = _mm512_maskz_expand_epi8(!mask, bytemuck::cast(*zeros));
+                bytemuck::cast(_mm512_mask_expand_epi8(block, mask, bytemuck::cast(*ones)))
+            })
+        }
+        _ => weave_portably(bits, zeros, ones, out),
+    }
+}
+
+#[multiversion(targets("x86_64+avx512vpopcntdq", "x86_64+popcnt"))]
+pub fn count_ones(bits: &[u8]) -> usize {
+    let (words, last) = padded(bits);
+    let count = |word: &[u8; 8]| u64::from_le_bytes(*word).count_ones() as usize;
+    words.iter().map(count).sum::<usize>() + last.as_ref().map_or(0, count)
+}
+
+fn part_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
+    part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
+        let (mut mask, mut count) = (0, 0);
+        for (index, &byte) in block.iter().enumerate() {
+            let bit = set[usize::from(byte / 8)] >> (byte % 8) & 1;
+            (zeros[(index - count) % STEP], ones[count % STEP]) = (byte, byte);
+            (mask, count) = (mask | u64::from(bit) << index, count + usize::from(bit));
+        }
+        mask
+    })
+}
+
+fn weave_portably(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
+    weave_by(bits, zeros, ones, out, |mask, zeros, ones| {
+        let mut count = 0;
+        std::array::from_fn(|index| {
+            let (bit, zero, one) = (mask >> index & 1, zeros[(index - count) % STEP], ones[count % STEP]);
+            count += bit as usize;
+            std::hint::select_unpredictable(bit == 1, one, zero)
+        })
+    });
+}
+
+type Block = [u8; STEP];
+
+/// Whole arrays, and what is left over filled up with zeros.
+#[inline(always)]
+fn padded<const N: usize>(bytes: &[u8]) -> (&[[u8; N]], Option<[u8; N]>) {
+    let ((whole, rest), mut last) = (bytes.as_chunks(), [0; N]);
+    last[..rest.len()].copy_from_slice(rest);
+    (whole, (!rest.is_empty()).then_some(last))
+}
+
+#[inline(always)]
+fn part_by(
+    bytes: &[u8],
+    bits: &mut Vec<u8>,
+    zeros: &mut [u8],
+    ones: &mut [u8],
+    step: impl Fn(&Block, &mut Block, &mut Block) -> u64,
+) -> usize {
+    let (start, (blocks, last), mut count) = (bits.len(), padded(bytes), 0);
+    bits.resize(start + 8 * bytes.len().div_ceil(STEP), 0);
+    for (index, word) in bits[start..].as_chunks_mut().0.iter_mut().enumerate() {
+        let (block, valid) = match blocks.get(index) {
+            Some(block) => (block, u64::MAX),
+            None => (last.as_ref().expect("there is a word for each block"), !(u64::MAX << (bytes.len() % STEP))),
+        };
+        let room = zeros[index * STEP - count..].first_chunk_mut().zip(ones[count..].first_chunk_mut());
+        let (zeros, ones) = room.expect("there is a step to spare");
+        let mask = step(block, zeros, ones) & valid;
+        (*word, count) = (mask.to_le_bytes(), count + mask.count_ones() as usize);
+    }
+    bits.truncate(start + bytes.len().div_ceil(8));
+    count
+}
+
+#[inline(always)]
+fn weave_by(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8], step: impl Fn(u64, &Block, &Block) -> Block) {
+    let ((words, last), mut count) = (padded(bits), 0);
+    for (index, block) in out.as_chunks_mut().0[..bits.len().div_ceil(8)].iter_mut().enumerate() {
+        let mask = u64::from_le_bytes(*words.get(index).or(last.as_ref()).expect("there is a word for each block"));
+        let parts = zeros[index * STEP - count..].first_chunk().zip(ones[count..].first_chunk());
+        let (zeros, ones) = parts.expect("there is a step to spare");
+        (*block, count) = (step(mask, zeros, ones), count + mask.count_ones() as usize);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn both_forms_part_and_weave_as_defined(bytes in prop::collection::vec(any::<u8>(), 0..300), set in any::<Set>()) {
+            let is_one = |byte: &u8| set[usize::from(byte / 8)] >> (byte % 8) & 1 == 1;
+            let (expected_ones, expected_zeros): (Vec<u8>, Vec<u8>) = bytes.iter().copied().partition(is_one);
+            let pack = |eight: &[u8]| eight.iter().rev().fold(0, |bits, byte| bits << 1 | u8::from(is_one(byte)));
+            for portably in [false, true] {
+                let (mut bits, [mut zeros, mut ones, mut out]) = (Vec::new(), [[0; 300 + STEP]; 3]);
+                let count = if portably { part_portably } else { part }(&bytes, &set, &mut bits, &mut zeros, &mut ones);
+                prop_assert_eq!(&bits, &bytes.chunks(8).map(pack).collect::<Vec<u8>>());
+                prop_assert_eq!((&zeros[..bytes.len() - count], &ones[..count]), (&expected_zeros[..], &expected_ones[..]));
+                prop_assert_eq!(count_ones(&bits), count);
+                (if portably { weave_portably } else { weave })(&bits, &zeros, &ones, &mut out);
+                prop_assert_eq!(&out[..bytes.len()], &bytes);
+            }
+        }
+    }
+}
