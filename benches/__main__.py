@@ -30,7 +30,7 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--sections", nargs="*", choices=SECTIONS, default=list(SECTIONS), help="others keep their earlier results")
     add("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
-    add("--repeat", type=int, default=3, help="rounds of each timing (default: 3)")
+    add("--repeat", type=int, default=5, help="rounds of each timing (default: 5)")
     add("--workloads", type=Path, default=CACHE / "statehouse/workloads", help="missing files are built here")
     add("--out", type=Path, default=Path(__file__).parents[1] / "target/bench", help="default: target/bench")
     return parser.parse_args()

@@ -34,7 +34,8 @@ def run(bench: Bench) -> None:
             file = bench.workloads.sized(mib)
             with bench.registry(backend) as registry:
                 bench.record(backend, f"sized_{mib}_upload_s", registry.publish("big", file))
-                bench.record(backend, f"sized_{mib}_download_s", measure.download(registry.download_url("big")))
+                for _ in range(bench.repeat):
+                    bench.record(backend, f"sized_{mib}_download_s", measure.download(registry.download_url("big")))
                 verify.same_bytes(registry.download_url("big", format="original"), file)
                 for kind in ("safetensors", "pt"):
                     url = registry.download_url("big", format=kind)

@@ -104,7 +104,7 @@ impl Convert {
         let (mut selected, regions) = (Selected::new(Arc::new(manifest), &download, recipe.as_ref())?, regions.into());
         // A format's refusal comes before the pass for the CRCs.
         let size = selected.plan()?.len;
-        let lacking = selected.lacking_crcs();
+        let lacking: Vec<_> = selected.lacking_crcs().collect();
         let bar = output::progress("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
         for (index, plan) in lacking {
             let mut crc = crc32fast::Hasher::new();

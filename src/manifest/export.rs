@@ -152,14 +152,13 @@ impl Selected {
 
     /// Zip formats need each tensor's CRC first. The manifest has it unless the tensor is cast: those are listed
     /// here, each with its index in the contents and a plan of its values.
-    pub fn lacking_crcs(&self) -> Vec<(usize, Plan)> {
+    pub fn lacking_crcs(&self) -> impl Iterator<Item = (usize, Plan)> {
         let cast =
             self.sources.iter().enumerate().filter(|(_, (_, conversion))| self.format.is_zip() && conversion.is_some());
         cast.map(|(index, &(id, conversion))| {
             let identity = self.manifest.tensors[id as usize].identity(conversion);
             (index, Plan::new(self.manifest.clone(), vec![self.piece(index)], identity))
         })
-        .collect()
     }
 
     fn piece(&self, index: usize) -> Piece {

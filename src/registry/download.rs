@@ -29,13 +29,11 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(selected: Selected) -> Result<Self> {
-        let needs_crcs =
-            selected.format.is_zip() && selected.sources.iter().any(|(_, conversion)| conversion.is_some());
         Ok(Self {
             plan: selected.plan()?,
             extension: selected.format.extension().into(),
             sha256: None,
-            unfinished: needs_crcs.then_some(selected),
+            unfinished: Some(selected).filter(|selected| selected.lacking_crcs().next().is_some()),
         })
     }
 
@@ -154,7 +152,7 @@ impl Registry {
 
     /// Takes the CRCs of cast tensors in a pass of its own, once, so that any range of a zip is cheap afterwards.
     async fn finish(&self, etag: Digest, mut selected: Selected) -> Result<Plan> {
-        let lacking = selected.lacking_crcs();
+        let lacking: Vec<_> = selected.lacking_crcs().collect();
         let compute = async {
             let all = lacking
                 .iter()

@@ -21,6 +21,7 @@ use tokio::task::spawn_blocking;
 use url::Url;
 
 use crate::buffer::Buffer;
+use crate::cpu;
 
 const INSTANCE: &str = "instance";
 const PACKS: &str = "packs";
@@ -45,6 +46,14 @@ pub fn ensure_room(folder: &std::path::Path, bytes: u64) -> io::Result<()> {
 
 fn local_error(error: io::Error) -> Error {
     Error::Generic { store: "local", source: error.into() }
+}
+
+/// Cuts bytes that start with the first of some ranges into those ranges, as far as they go.
+fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
+    ranges.iter().map(move |range| {
+        let within = |offset: u64| bytes.len().min((offset - ranges[0].start) as usize);
+        bytes.slice(within(range.start)..within(range.end))
+    })
 }
 
 impl Store {
@@ -118,7 +127,7 @@ impl Store {
         self.objects.put(&Self::pack(key), payload).await.map(drop)
     }
 
-    /// Some ranges of a pack, ascending and close together. One is empty where the pack is cut or gone.
+    /// Some ranges of a pack, ascending and close together. One is short, or empty, where the pack is cut or gone.
     pub async fn get(&self, key: &str, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
         let (path, span) = (Self::pack(key), ranges[0].start..ranges[ranges.len() - 1].end);
         let found = match self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone()))).await {
@@ -129,17 +138,21 @@ impl Store {
             found => found?,
         };
         let end = found.range.end;
-        let ranges = ranges.into_iter().map(move |range| if range.end <= end { range } else { end..end });
-        if let GetResultPayload::File(file, _) = found.payload {
-            let read = move |range: Range<u64>| {
-                let mut buffer = Buffer::dirty((range.end - range.start) as usize);
-                file.read_exact_at(&mut buffer, range.start).map(|()| buffer.into())
-            };
-            return spawn_blocking(|| ranges.map(read).collect::<io::Result<_>>()).await?.map_err(local_error);
-        }
-        let bytes = found.bytes().await?;
-        let within = |offset: u64| bytes.len().min((offset - span.start) as usize);
-        Ok(ranges.map(|range| bytes.slice(within(range.start)..within(range.end))).collect())
+        let GetResultPayload::File(file, _) = found.payload else {
+            return Ok(slices(found.bytes().await?, &ranges).collect());
+        };
+        // A large chunk gets a buffer to itself, and small ones share a read.
+        let read = move || {
+            let mut parts = Vec::new();
+            for group in cpu::batches(ranges, 64 << 10, |range| range.end - range.start) {
+                let mut buffer =
+                    Buffer::dirty(end.min(group[group.len() - 1].end).saturating_sub(group[0].start) as usize);
+                file.read_exact_at(&mut buffer, group[0].start)?;
+                parts.extend(slices(buffer.into(), &group));
+            }
+            Ok(parts)
+        };
+        spawn_blocking(read).await?.map_err(local_error)
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {
