@@ -4,7 +4,7 @@ use super::detect::Container;
 use super::error::{ReadError, Result, within};
 use super::reading::Reading;
 use super::{Checkpoint, Region, Scratch, Storage, limits, tensorflow};
-use crate::tensor::Digest;
+use crate::tensor::{Digest, Warning};
 
 const USUAL_NAMES: [&str; 3] = ["model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"];
 
@@ -39,7 +39,7 @@ impl Upload {
                 detected => containers.push(detected.ok()),
             }
         }
-        let checkpoint = match self.named(weights, &containers)? {
+        let mut checkpoint = match self.named(weights, &containers)? {
             Some(index) => self.read(index, scratch)?,
             None => self.only_checkpoint(&containers, scratch)?,
         };
@@ -47,9 +47,18 @@ impl Upload {
             matches!(containers[*index], Some(Container::Zip | Container::TorchLegacy | Container::Safetensors))
         };
         let side_files = (0..self.files.len()).filter(|index| !checkpoint.files.contains(index)).filter(in_place);
-        let side_storages =
-            side_files.filter_map(|index| self.read(index, scratch).ok()).flat_map(|side| side.storages);
-        Ok(Opened { side_storages: side_storages.collect(), checkpoint })
+        let mut side_storages = Vec::new();
+        for index in side_files.collect::<Vec<_>>() {
+            match self.read(index, scratch) {
+                Ok(side) => side_storages.extend(side.storages),
+                Err(ReadError::InFile { name, source }) if matches!(*source, ReadError::Truncated(_)) => {
+                    let message = format!("the side file `{name}` seems to be cut short; it is stored as it came");
+                    checkpoint.warnings.push(Warning::new("side_file_truncated", message));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Opened { side_storages, checkpoint })
     }
 
     fn names(&self, indices: impl IntoIterator<Item = usize>) -> Vec<String> {

@@ -11,8 +11,8 @@ from support.checkpoints import assert_same, loaded, randn, saved
 from support.client import ok, problem, version_path
 from support.operations import MIB, Exchange, collect, delta_chunks, fsck, noise, packs
 
-# More than one pack's worth must have come before anything is written.
-BULK = {"bulk": noise(22 * MIB)}
+# A pack's worth, and all that may wait before it in a paused upload.
+BULK = {"bulk": noise(28 * MIB)}
 WEIGHTS = {"a": randn(300_000), "b": randn(600, 500, seed=1).half(), "empty": torch.zeros(0)} | BULK
 TAIL = 1000
 
@@ -68,7 +68,7 @@ def test_each_file_of_a_form_keeps_its_deltas(embedded_deployment, model):
 
     def files(drift):
         drifted = [{"w": randn(MIB // 4, seed=seed) + drift} for seed in range(2)]
-        bulk = {"bulk": noise(22 * MIB, seed=drift)}
+        bulk = {"bulk": noise(28 * MIB, seed=drift)}
         return {"ema.pt": saved(drifted[1] | BULK), "model.safetensors": safetensors.torch.save(drifted[0] | bulk)}
 
     server.publish_files(model, files(0))
@@ -77,6 +77,13 @@ def test_each_file_of_a_form_keeps_its_deltas(embedded_deployment, model):
     assert delta_chunks(embedded_deployment) == 2
     for name, content in files(1e-6).items():
         assert ok(server.get(f"{version_path(model)}/files/{name}")).content == content
+
+
+def test_a_truncated_side_file_is_stored_as_it_came_with_a_warning(server, model):
+    files = {"model.pt": saved({"w": randn(10)}), "optimizer.pt": saved(BULK)[: 7 * MIB]}
+    [warning] = server.publish_files(model, files)["warnings"]
+    assert warning["code"] == "side_file_truncated" and "optimizer.pt" in warning["message"]
+    assert ok(server.get(f"{version_path(model)}/files/optimizer.pt")).content == files["optimizer.pt"]
 
 
 def test_a_file_whose_front_misleads_is_read_by_its_directory(embedded_deployment, model):
@@ -106,6 +113,7 @@ def test_a_file_whose_front_misleads_is_read_by_its_directory(embedded_deploymen
 @pytest.mark.parametrize(
     ("query", "code"),
     [("", "checksum_mismatch"), (f"?sha256={'0' * 64}", "digest_mismatch"), ("?dtype=fp16", "overflow")],
+    ids=["checksum", "digest", "overflow"],
 )
 def test_a_refusal_takes_back_what_was_written(deployment, model, query, code):
     server, body = deployment.serve(), bytearray(saved(BULK | {"large": torch.tensor([1e6])}))
