@@ -29,6 +29,15 @@ impl Buffer {
         let spare = SPARES.lock().pop();
         Self { bytes: spare.unwrap_or_else(|| vec![0; CAPACITY]), len }
     }
+
+    pub fn joined(pieces: &[impl AsRef<[u8]>]) -> Self {
+        let (mut buffer, mut filled) = (Self::dirty(pieces.iter().map(|piece| piece.as_ref().len()).sum()), 0);
+        for piece in pieces.iter().map(AsRef::as_ref) {
+            buffer[filled..][..piece.len()].copy_from_slice(piece);
+            filled += piece.len();
+        }
+        buffer
+    }
 }
 
 impl Drop for Buffer {

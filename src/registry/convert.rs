@@ -14,6 +14,7 @@ use super::draft::Draft;
 use super::pack::{Data, NewChunk};
 use super::reader::{Decoded, Source};
 use super::writer::Writer;
+use crate::buffer::Buffer;
 use crate::cast::{Backend, Block, CastPlan, Conversion, Loss};
 use crate::catalog::{CastReport, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
 use crate::error::{Error, Result};
@@ -46,6 +47,12 @@ struct Step {
     conversion: Option<Conversion>,
 }
 
+impl Step {
+    fn dtype(&self) -> Dtype {
+        self.conversion.map_or(self.from, |conversion| conversion.to)
+    }
+}
+
 impl Registry {
     pub(super) async fn convert(
         &self,
@@ -67,9 +74,12 @@ impl Registry {
                 Source::new(&source, view.clone()),
                 Step { index, from: view.dtype, conversion: plan.conversions.get(id).copied() },
             );
-            tasks.extend(
-                steps(view.numel(), view.step().max(new.step())).map(|elements| (vec![stored.part(elements)], step)),
-            );
+            // A task gives whole chunks. Its parts are the source's chunks, so that those need not be joined.
+            for elements in steps(view.numel(), view.step().max(new.step())) {
+                let parts = steps(elements.end - elements.start, view.step())
+                    .map(|part| stored.part(elements.start + part.start..elements.start + part.end));
+                tasks.push((parts.collect(), step));
+            }
             progress.1.fetch_add(view.len(), Relaxed);
         }
         stopwatch.lap("plan");
@@ -86,7 +96,7 @@ impl Registry {
                     let base = bases.as_ref().and_then(|bases| {
                         bases.chunk(step.index as u32, total.blocks.len() + offset, block.len() as u64)
                     });
-                    let dtype = Some(step.conversion.map_or(step.from, |conversion| conversion.to));
+                    let dtype = Some(step.dtype());
                     writer.add(NewChunk { hash, dtype, base, data: Data::Memory(values.slice_ref(block)) }).await?;
                 }
                 total.append(&scanned);
@@ -188,27 +198,26 @@ fn cast_batch(
     progress: &Progress,
     micros: &AtomicU64,
 ) -> Result<Vec<(Step, Bytes, Scanned, Loss)>> {
-    let tasks: Vec<(Step, Bytes)> =
-        batch.map(|task| task.map(|(step, mut values)| (step, values.remove(0)))).collect::<Result<_>>()?;
-    let blocks: Vec<Block> = tasks
-        .iter()
+    let tasks: Vec<(Step, Vec<Bytes>)> = batch.collect::<Result<_>>()?;
+    let parts = tasks.iter().flat_map(|(step, parts)| parts.iter().map(move |bytes| (step, bytes)));
+    let blocks: Vec<Block> = parts
         .filter_map(|(step, bytes)| Some(Block { from: step.from, conversion: step.conversion?, bytes }))
         .collect();
     let started = Instant::now();
     let mut results = backend.cast(&blocks)?.into_iter();
     micros.fetch_add(started.elapsed().as_micros() as u64, Relaxed);
-    let finish = |(step, source): &(Step, Bytes)| {
-        progress.0.fetch_add(source.len() as u64, Relaxed);
-        let (dtype, (values, loss)) = match step.conversion {
-            Some(conversion) => (
-                conversion.to,
-                results.next().map(|(values, loss)| (values.into(), loss)).expect("one result for each block"),
-            ),
-            None => (step.from, (source.clone(), Loss::default())),
-        };
-        (*step, values.clone(), Scanned::of(&values, Some(dtype)), loss)
+    let finish = |(step, mut parts): (Step, Vec<Bytes>)| {
+        progress.0.fetch_add(parts.iter().map(|part| part.len() as u64).sum(), Relaxed);
+        let mut loss = Loss::default();
+        for part in parts.iter_mut().filter(|_| step.conversion.is_some()) {
+            let (cast, lost) = results.next().expect("one result for each block");
+            (*part, loss) = (cast.into(), loss.merge(lost));
+        }
+        let values = if parts.len() == 1 { parts.remove(0) } else { Buffer::joined(&parts).into() };
+        let scanned = Scanned::of(&values, Some(step.dtype()));
+        (step, values, scanned, loss)
     };
-    Ok(tasks.iter().map(finish).collect())
+    Ok(tasks.into_iter().map(finish).collect())
 }
 
 fn report(

@@ -87,12 +87,8 @@ impl HeadStart {
 }
 
 fn scan((pieces, chunk): (Vec<Bytes>, Foreseen)) -> (Foreseen, Bytes, Scanned) {
-    let mut bytes = Buffer::dirty(chunk.len() as usize);
-    let filled = pieces.into_iter().fold(0, |at, piece| {
-        bytes[at..][..piece.len()].copy_from_slice(&piece);
-        at + piece.len()
-    });
-    assert_eq!(filled, bytes.len(), "a preview lists only chunks that are held");
+    let bytes = Buffer::joined(&pieces);
+    assert_eq!(bytes.len() as u64, chunk.len(), "a preview lists only chunks that are held");
     let scanned = Scanned::of(&bytes, Some(chunk.dtype));
     (chunk, bytes.into(), scanned)
 }

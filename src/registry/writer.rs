@@ -10,7 +10,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::Registry;
 use super::draft::persevere;
-use super::pack::{NewChunk, Pack, Written};
+use super::pack::{Data, NewChunk, Pack, Written};
 use crate::catalog::HolderId;
 use crate::cpu;
 use crate::error::{Error, Result};
@@ -51,7 +51,8 @@ impl Writer {
     /// Takes a chunk. One that it has been given before is not read.
     pub async fn add(&mut self, chunk: NewChunk) -> Result<()> {
         if self.given.insert(chunk.hash) {
-            self.waiting_bytes += chunk.data.len();
+            // Plain bytes that wait in memory take as much room again as their pack.
+            self.waiting_bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
             self.waiting.push(chunk);
         }
         if self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
