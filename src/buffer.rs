@@ -40,6 +40,11 @@ impl Buffer {
     }
 }
 
+/// The pieces as one, copied only if there are several.
+pub fn contiguous(mut pieces: Vec<Bytes>) -> Bytes {
+    if pieces.len() == 1 { pieces.remove(0) } else { Buffer::joined(&pieces).into() }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         if self.bytes.len() == CAPACITY {

@@ -14,7 +14,7 @@ use super::draft::Draft;
 use super::pack::{Data, NewChunk};
 use super::reader::{Decoded, Source};
 use super::writer::Writer;
-use crate::buffer::Buffer;
+use crate::buffer::contiguous;
 use crate::cast::{Backend, Block, CastPlan, Conversion, Loss};
 use crate::catalog::{CastReport, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
 use crate::error::{Error, Result};
@@ -137,9 +137,7 @@ impl Registry {
         }
         let hashes: Vec<Digest> =
             cast.storages[first..].iter().flat_map(|storage| storage.chunks.iter().copied()).collect();
-        let mut tx = self.catalog.begin().await?;
-        let claimed = tx.claim_chunks(draft.id, &hashes, true).await?;
-        tx.commit().await?;
+        let claimed = self.claim(draft.id, hashes.iter().copied().collect(), true).await?;
         hashes.into_iter().find(|hash| !claimed.contains(hash)).map_or(Ok(()), |hash| Err(Error::Damaged(hash)))
     }
 
@@ -213,7 +211,7 @@ fn cast_batch(
             let (cast, lost) = results.next().expect("one result for each block");
             (*part, loss) = (cast.into(), loss.merge(lost));
         }
-        let values = if parts.len() == 1 { parts.remove(0) } else { Buffer::joined(&parts).into() };
+        let values = contiguous(parts);
         let scanned = Scanned::of(&values, Some(step.dtype()));
         (step, values, scanned, loss)
     };

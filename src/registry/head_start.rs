@@ -28,9 +28,6 @@ pub(super) struct HeadStart {
 }
 
 impl HeadStart {
-    /// How many of the newest bytes it may yet want.
-    pub const REACH: u64 = Preview::REACH;
-
     /// Nothing if the start of the file does not foretell its tensors.
     pub async fn foresee(
         registry: &Registry,

@@ -19,7 +19,7 @@ use crate::catalog::HolderId;
 use crate::cpu;
 use crate::error::Result;
 use crate::formats::{FORECAST_BYTES, Recent, Upload};
-use crate::manifest::{Inspection, Manifest, Scans, Spooled, inspect};
+use crate::manifest::{Inspection, Manifest, Preview, Scans, Spooled, inspect};
 use crate::stopwatch::Stopwatch;
 
 /// How much is taken from the body at a time.
@@ -80,7 +80,7 @@ impl<'a> Intake<'a> {
                 let (_, writer) = begin(self.registry, &mut self.begun).await?;
                 head_start.advance(&incoming, writer, &mut self.scans).await?;
             }
-            incoming.write_behind(if head_start.is_some() { HeadStart::REACH } else { 0 }).await?;
+            incoming.write_behind(if head_start.is_some() { Preview::REACH } else { 0 }).await?;
         }
         if let Some((head_start, (_, writer))) = head_start.zip(self.begun.as_mut()) {
             head_start.finish(&incoming, writer, &mut self.scans).await?;

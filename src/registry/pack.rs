@@ -75,7 +75,7 @@ impl Registry {
             chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
         }
         let stored = chunks.iter().map(|chunk| chunk.base.unwrap_or(chunk.hash));
-        let claimed = self.claim(writer, stored.filter(|hash| locations.contains_key(hash)).collect()).await?;
+        let claimed = self.claim(writer, stored.filter(|hash| locations.contains_key(hash)).collect(), false).await?;
         chunks.retain(|chunk| !claimed.contains(&chunk.hash));
         chunks.iter_mut().for_each(|chunk| chunk.base = chunk.base.filter(|base| claimed.contains(base)));
         if chunks.is_empty() {
@@ -103,14 +103,15 @@ impl Registry {
         Ok(Written { claimed, pack: Some(Pack { key, chunks }) })
     }
 
-    async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>) -> Result<HashSet<Digest>> {
+    /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.
+    pub(super) async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>, any: bool) -> Result<HashSet<Digest>> {
         if hashes.is_empty() {
             return Ok(HashSet::new());
         }
         let hashes = Vec::from_iter(hashes);
         persevere(|| async {
             let mut tx = self.catalog.begin().await?;
-            let claimed = tx.claim_chunks(holder, &hashes, false).await?;
+            let claimed = tx.claim_chunks(holder, &hashes, any).await?;
             tx.commit().await?;
             Ok(claimed)
         })

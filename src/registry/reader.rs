@@ -12,6 +12,7 @@ use tokio::sync::OnceCell;
 
 use super::Registry;
 use super::fetch::{Fetched, Locations};
+use crate::buffer::contiguous;
 use crate::cpu;
 use crate::error::Result;
 use crate::formats::{Region, Scratch};
@@ -64,8 +65,7 @@ impl Source {
     }
 
     fn joined(&self, bytes: Range<u64>, chunks: &mut Decoder) -> Result<Bytes> {
-        let mut pieces = self.chunks(bytes).map(|(hash, range)| chunks.get(hash, range)).collect::<Result<Vec<_>>>()?;
-        Ok(if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() })
+        self.chunks(bytes).map(|(hash, range)| chunks.get(hash, range)).collect::<Result<_>>().map(contiguous)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Writes a holder's chunks: in packs as they come, and into the catalog once they are all durable.
 //!
-//! Until that last step no other writer can see them, so a writer that gives up deletes its packs at once.
+//! Until that last step no other writer can see them, so a writer that gives up can delete its packs at once.
 
 use std::collections::{HashMap, HashSet};
 

@@ -1,5 +1,5 @@
-//! Conversions between f32 and the little-endian bytes of the two 16-bit floats. They have no branches or calls, so a loop over them
-//! is vectorized for whatever processor it is compiled for.
+//! Conversions between f32 and the little-endian bytes of the two 16-bit floats. They have no branches or calls, so a
+//! loop over them is vectorized for whatever processor it is compiled for.
 
 /// The difference between the exponent biases of f32 and f16, in an f32's exponent field.
 const REBIAS: u32 = (127 - 15) << 23;
