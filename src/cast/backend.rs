@@ -81,9 +81,27 @@ impl Backend {
             return Ok(Self::Native);
         }
         #[cfg(feature = "torch")]
-        return super::torch::Torch::open(gpu, memory_fraction).map(Self::Torch);
+        return Self::Torch(super::torch::Torch::open(gpu, memory_fraction)?).tested();
         #[cfg(not(feature = "torch"))]
         refuse("this build has no torch back end; build with `--features torch`".into())
+    }
+
+    #[cfg(feature = "torch")]
+    fn tested(self) -> Result<Self, CastError> {
+        for (from, bytes) in super::verify::edge_values(61) {
+            super::verify::compare(&self, from, from == Dtype::F64, &bytes)
+                .map_err(|error| CastError::Device(format!("{} failed its test: {error}", self.device())))?;
+        }
+        Ok(self)
+    }
+
+    /// An error once the device can no longer be trusted. Only a new process can use it again.
+    pub fn health(&self) -> Result<(), CastError> {
+        match self {
+            Self::Native => Ok(()),
+            #[cfg(feature = "torch")]
+            Self::Torch(torch) => torch.health(),
+        }
     }
 
     pub fn name(&self) -> &'static str {

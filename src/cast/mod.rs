@@ -7,6 +7,7 @@ mod native;
 mod policy;
 #[cfg(feature = "torch")]
 mod torch;
+pub mod verify;
 
 pub use backend::{Backend, BackendChoice, Block, DeviceChoice};
 pub use globs::Globs;

@@ -5,12 +5,13 @@
 //! pool does this for its own batch, so copies overlap with the fetching, decoding and encoding of others.
 
 use std::os::unix::process::CommandExt;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use tch::{Cuda, Device, Kind, TchError, Tensor};
 
 use super::loss::overflow_edge;
+use super::verify::check_sample;
 use super::{Block, CastError, Loss};
 use crate::tensor::Dtype;
 
@@ -18,11 +19,41 @@ const ALLOCATOR_SETTINGS: &str = "PYTORCH_CUDA_ALLOC_CONF";
 /// The bytes on the device at once, per thread: at first, and after running out of memory has halved them.
 const LARGEST_BATCH: usize = 16 << 20;
 const SMALLEST_BATCH: usize = 4 << 10;
+/// After this many batches in a row have fitted, twice the size is tried.
+const BATCHES_TO_GROW: u32 = 32;
 
 pub struct Torch {
     device: Device,
-    batch_bytes: AtomicUsize,
+    batch_size: Mutex<BatchSize>,
     staging: Mutex<Vec<Tensor>>,
+    /// Why the device can no longer be trusted.
+    fault: OnceLock<String>,
+}
+
+/// It shrinks when the device runs out of memory and grows back, since another process may have let go by then.
+struct BatchSize {
+    bytes: usize,
+    fitted: u32,
+}
+
+impl BatchSize {
+    const LARGEST: Self = Self { bytes: LARGEST_BATCH, fitted: 0 };
+
+    fn shrink_to(&mut self, bytes: usize) {
+        *self = Self { bytes: self.bytes.min(bytes), fitted: 0 };
+    }
+
+    fn count_fit(&mut self) {
+        self.fitted += 1;
+        if self.fitted == BATCHES_TO_GROW {
+            *self = Self { bytes: LARGEST_BATCH.min(2 * self.bytes), fitted: 0 };
+        }
+    }
+}
+
+/// Any error of CUDA's but a lack of memory stays with the process's context, and fails all that follows.
+fn poisons(error: &str) -> bool {
+    error.contains("CUDA") && !error.contains("out of memory")
 }
 
 pub fn gpu_count() -> usize {
@@ -58,8 +89,9 @@ impl Torch {
         tch::set_num_threads(1);
         Ok(Self {
             device: gpu.map_or(Device::Cpu, Device::Cuda),
-            batch_bytes: LARGEST_BATCH.into(),
+            batch_size: Mutex::new(BatchSize::LARGEST),
             staging: Mutex::default(),
+            fault: OnceLock::new(),
         })
     }
 
@@ -72,8 +104,22 @@ impl Torch {
         [("tch", "0.24.0".into()), ("libtorch", "2.11".into())].into_iter().chain(cuda).collect()
     }
 
+    pub fn health(&self) -> Result<(), CastError> {
+        let Some(fault) = self.fault.get() else { return Ok(()) };
+        Err(CastError::Device(format!("{} can no longer be used by this process: {fault}", self.device())))
+    }
+
     pub fn cast(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, CastError> {
-        in_batches(blocks, &self.batch_bytes, |batch| self.run(batch).map_err(|error| error.to_string()))
+        let outcome = in_batches(blocks, &self.batch_size, |batch| self.run(batch).map_err(|error| error.to_string()));
+        let fault = match &outcome {
+            Ok(results) => blocks.iter().zip(results).find_map(|(block, (cast, _))| check_sample(block, cast).err()),
+            Err(error) => Some(error.to_string()).filter(|error| poisons(error)),
+        };
+        if let Some(fault) = fault {
+            self.fault.get_or_init(|| fault);
+        }
+        // Whatever was cast beside a fault is not trusted either.
+        self.health().and(outcome)
     }
 
     fn run(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, TchError> {
@@ -145,14 +191,14 @@ fn cast_and_measure(source: &Tensor, block: &Block) -> Result<(Tensor, Tensor), 
     Ok((cast.f_view_dtype(bits)?.f_masked_fill(&wide.f_isnan()?, nan)?, Tensor::f_stack(&figures, 0)?))
 }
 
-/// Runs the blocks in batches of at most `limit` bytes, halving that for good whenever the device runs out of memory.
+/// Runs the blocks in batches of at most `limit` bytes, halving that whenever the device runs out of memory.
 fn in_batches(
     blocks: &[Block],
-    limit: &AtomicUsize,
+    limit: &Mutex<BatchSize>,
     run: impl Fn(&[Block]) -> Result<Vec<(Vec<u8>, Loss)>, String>,
 ) -> Result<Vec<(Vec<u8>, Loss)>, CastError> {
     'sized: loop {
-        let size = limit.load(Relaxed);
+        let size = limit.lock().bytes;
         let pieces = blocks.iter().enumerate().flat_map(|(index, block)| {
             block.bytes.chunks(size / 2).map(move |bytes| (index, Block { bytes, ..*block }))
         });
@@ -162,7 +208,7 @@ fn in_batches(
             let done = match run(&pieces) {
                 Err(error) if error.contains("out of memory") && size > SMALLEST_BATCH => {
                     tracing::warn!(bytes = size / 2, "the device is out of memory; using smaller batches");
-                    limit.fetch_min(size / 2, Relaxed);
+                    limit.lock().shrink_to(size / 2);
                     continue 'sized;
                 }
                 outcome => outcome.map_err(|error| {
@@ -179,6 +225,7 @@ fn in_batches(
                 *total = total.merge(loss);
             }
         }
+        limit.lock().count_fit();
         return Ok(results);
     }
 }
@@ -195,12 +242,12 @@ mod tests {
         let blocks = [block, Block { bytes: &bytes[..12], ..block }];
         let torch = Torch::open(None, 1.0).unwrap();
         let with_room = |room: usize| {
-            let limit = AtomicUsize::new(LARGEST_BATCH);
+            let limit = Mutex::new(BatchSize::LARGEST);
             let run = |batch: &[Block]| match batch.iter().map(|block| block.bytes.len()).sum::<usize>() <= room {
                 true => Ok(torch.run(batch).unwrap()),
                 false => Err("CUDA out of memory. Tried to allocate".into()),
             };
-            in_batches(&blocks, &limit, run).map(|results| (results, limit.into_inner()))
+            in_batches(&blocks, &limit, run).map(|results| (results, limit.into_inner().bytes))
         };
         let (results, limit) = with_room(20_000).unwrap();
         assert_eq!(limit, 32 << 10);
@@ -208,5 +255,17 @@ mod tests {
             assert_eq!((&ours.0, ours.1.max_abs), (&native.0, native.1.max_abs));
         }
         assert!(with_room(0).unwrap_err().to_string().contains("out of memory"));
+    }
+
+    #[test]
+    fn batches_grow_back_once_there_is_room_again() {
+        let block = Block { from: Dtype::F32, conversion: Conversion { to: Dtype::F16, clamp: false }, bytes: &[0; 8] };
+        let limit = Mutex::new(BatchSize::LARGEST);
+        assert!(in_batches(&[block], &limit, |_| Err("CUDA out of memory".into())).is_err());
+        assert_eq!(limit.lock().bytes, SMALLEST_BATCH);
+        for _ in 0..13 * BATCHES_TO_GROW {
+            in_batches(&[block], &limit, |batch| Ok(Backend::Native.cast(batch).unwrap())).unwrap();
+        }
+        assert_eq!(limit.lock().bytes, LARGEST_BATCH);
     }
 }

@@ -116,7 +116,8 @@ impl Serve {
         // Workers outlast the requests that wait for them.
         let (workers, stop_workers) = (TaskTracker::new(), CancellationToken::new());
         for backend in backend.iter().cycle().take(self.workers) {
-            workers.spawn(jobs::work(registry.clone(), backend.clone(), true, stop_workers.clone()));
+            let work = jobs::work(registry.clone(), backend.clone(), true, stop_workers.clone());
+            workers.spawn(stopping(work, stop.clone()));
         }
         if self.auth && registry.catalog.read().await?.tokens().await?.is_empty() {
             tracing::warn!("there is no token yet; make one with `statehouse token create --scope admin`");
@@ -164,7 +165,8 @@ impl Serve {
                 workers.close();
                 workers.wait().await;
             })
-            .await
+            .await?;
+        Ok(backend.iter().try_for_each(|backend| backend.health())?)
     }
 }
 
@@ -181,9 +183,11 @@ impl Work {
     pub async fn run(self) -> anyhow::Result<()> {
         let backend = self.backend()?;
         let (registry, stop) = (self.storage.open(Duration::ZERO).await?, on_signal()?);
-        let worker = cpu::spawn(jobs::work(registry.clone(), backend, false, stop.clone()));
+        let work = jobs::work(registry.clone(), backend.clone(), false, stop.clone());
+        let worker = cpu::spawn(stopping(work, stop.clone()));
         stop.cancelled().await;
-        self.wind_down(&registry, worker).await
+        self.wind_down(&registry, worker).await?;
+        Ok(backend.health()?)
     }
 
     /// Waits for the work in progress, until the time-out or a second signal. Stopping sooner loses nothing acknowledged.
@@ -201,6 +205,12 @@ impl Work {
         }
         Ok(())
     }
+}
+
+/// A worker ends by itself only when its device has failed. The process then stops too, so that it is restarted.
+async fn stopping(work: impl Future<Output = ()>, stop: CancellationToken) {
+    work.await;
+    stop.cancel();
 }
 
 fn on_signal() -> std::io::Result<CancellationToken> {

@@ -15,7 +15,7 @@ use crate::registry::Registry;
 /// How often the queue is looked at, for jobs that other processes have queued.
 const POLL: Duration = Duration::from_millis(200);
 
-/// Takes jobs until `stop`, finishing the one in hand.
+/// Takes jobs until `stop`, finishing the one in hand, or until its device can no longer be trusted.
 pub async fn work(registry: Registry, backend: Arc<Backend>, in_process: bool, stop: CancellationToken) {
     let worker = Worker {
         id: format!("worker-{}", &random_id()[..12]),
@@ -34,7 +34,7 @@ pub async fn work(registry: Registry, backend: Arc<Backend>, in_process: bool, s
         "taking cast jobs"
     );
     let presence = cpu::spawn(stay_live(registry.clone(), worker.clone()));
-    while !stop.is_cancelled() {
+    while !stop.is_cancelled() && backend.health().is_ok() {
         let outcome = match gives_way(&registry, &worker).await {
             Ok(false) => consume(&registry, &worker, &backend, &stop).await,
             Ok(true) => Ok(()),
@@ -87,11 +87,15 @@ async fn consume(
     let handle = move |job: i64| {
         let (registry, worker, backend, pause) = shared.clone();
         let attempt = async move {
-            if gives_way(&registry, &worker).await? {
+            if backend.health().is_err() || gives_way(&registry, &worker).await? {
                 pause.cancel();
                 return Ok(registry.catalog.write().await?.enqueue(job, Time(0)).await?);
             }
-            registry.run_job(job, &worker.id, &backend).await
+            let outcome = registry.run_job(job, &worker.id, &backend).await;
+            if backend.health().is_err() {
+                pause.cancel();
+            }
+            outcome
         };
         // In a task of its own, so that a panic loses one attempt and not the worker.
         async move { Ok(tokio::spawn(attempt).await??) }.boxed()
