@@ -104,6 +104,12 @@ pub enum Error {
         "stored chunk {0} is damaged or missing, so nothing wrong was served; run `statehouse fsck`, and publish the same file again to repair it"
     )]
     Damaged(Digest),
+    #[error(
+        "this version's manifest is damaged or missing, so nothing wrong was served; publish the same file again to repair it"
+    )]
+    DamagedManifest,
+    #[error("the database went back to an earlier state while `{0}` was being cast, and has lost it; publish again")]
+    Restored(VersionRef),
     #[error("the work took longer than its lease and was collected; nothing was stored, so try again")]
     LeaseLost,
     #[error("the database failed: {0}")]

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use zip::write::SimpleFileOptions;
 
 use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile};
-use crate::normalize::{Flattened, Naming, as_group, select};
+use crate::normalize::{Flattened, Naming, open, select};
 use crate::tensor::{Digest, Value};
 
 /// Reads a checkpoint, names its weights, and reads both ends of each tensor: a view that was admitted must be readable.
@@ -18,9 +18,8 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
     };
     let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
     assert!(foreseen(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
-    let checkpoint = upload.open(Some(files[0].0), &scratch()?)?.checkpoint;
-    let root = as_group(checkpoint.root.clone());
-    let flat = Flattened::of(&root).unwrap_or_default();
+    let checkpoint = open(&upload, Some(files[0].0), &scratch()?)?.checkpoint;
+    let flat = Flattened::of(&checkpoint.root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
         let Value::Tensor(view) = value else { continue };
         for elements in [0..view.numel().min(64), view.numel().saturating_sub(64)..view.numel()] {
@@ -29,9 +28,9 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
         }
     }
     if !flat.leaves.is_empty()
-        && let Ok(selection) = select(&root, &flat, checkpoint.weights_key.as_deref())
+        && let Ok(selection) = select(&checkpoint, &flat, None)
     {
-        Naming::default().apply(selection.members.into_iter().map(|(index, path)| (path, index))).ok();
+        Naming::default().apply(selection.members.into_iter().map(|(index, path)| (path, index)).collect()).ok();
     }
     Ok(checkpoint)
 }

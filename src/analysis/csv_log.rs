@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::log::{Cell, LogError, Row};
+use super::csv_table::{FIRST_ROWS, delimiter, is_number, locate};
+use super::log::{Cell, LogError, Row, is_missing};
+use crate::tensor::Warning;
 
 /// Whether `1,234` or `1.234` could as well be a thousand and more.
 fn may_be_grouped(cell: &str, mark: char) -> bool {
@@ -13,15 +15,13 @@ fn may_be_grouped(cell: &str, mark: char) -> bool {
     })
 }
 
-fn with_decimal_comma(cell: &str) -> Option<f64> {
+pub(super) fn with_decimal_comma(cell: &str) -> Option<f64> {
     cell.contains(',').then(|| cell.replacen(',', ".", 1).parse().ok()).flatten()
 }
 
-pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>) -> Result<(), LogError> {
-    let first = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
-    let unquoted: String = first.split('"').step_by(2).collect();
-    let delimiter =
-        [b'\t', b';', b','].into_iter().max_by_key(|&mark| unquoted.matches(char::from(mark)).count()).unwrap_or(b',');
+/// Returns a warning that names the lines above the data which are not the header.
+pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>) -> Result<Option<Warning>, LogError> {
+    let delimiter = delimiter(text);
     let records = || {
         let reader = csv::ReaderBuilder::new()
             .delimiter(delimiter)
@@ -29,24 +29,31 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
             .flexible(true)
             .trim(csv::Trim::All)
             .from_reader(text.as_bytes());
-        // Excel's hint line is no row.
+        // Excel's hint line is no row, and nor is a code fence.
         reader
             .into_records()
             .flatten()
-            .filter(|record| record.iter().any(|cell| !cell.is_empty()) && !record[0].starts_with("sep="))
+            .filter(|record| record.iter().any(|cell| !cell.is_empty()))
+            .filter(|record| !record[0].starts_with("sep=") && !record[0].starts_with("```"))
     };
-    let decimal_comma = records()
-        .skip(1)
-        .any(|record| record.iter().any(|cell| with_decimal_comma(cell).is_some() && !may_be_grouped(cell, ',')));
-    let mut records = records();
-    let Some(header) = records.next() else { return Ok(()) };
-    let fail = |record: &csv::StringRecord, reason: String| {
+    let line = |record: &csv::StringRecord| {
         let start = record.position().map_or(0, |position| position.byte() as usize);
         let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
-        LogError { line: 1 + text[..start].matches('\n').count() as u64, reason }
+        1 + text[..start].matches('\n').count() as u64
     };
+    let fail = |record: &csv::StringRecord, reason: String| LogError { line: line(record), reason };
+    let mut above: Vec<csv::StringRecord> = records().take(FIRST_ROWS).collect();
+    if above.is_empty() {
+        return Ok(None);
+    }
+    let (header, first_data) = locate(&above);
+    above.truncate(first_data);
+    let header = above.remove(header);
+    let records = || records().skip(first_data);
+    let decimal_comma = records()
+        .any(|record| record.iter().any(|cell| with_decimal_comma(cell).is_some() && !may_be_grouped(cell, ',')));
     let mut seen = HashSet::new();
-    if let Some(name) = header.iter().find(|name| name.parse::<f64>().is_ok() || with_decimal_comma(name).is_some()) {
+    if let Some(name) = header.iter().find(|name| is_number(name)) {
         return Err(fail(&header, format!("the first row must name the columns, and has the number {name}")));
     } else if let Some(name) = header.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
         return Err(fail(&header, format!("two columns are named `{name}`")));
@@ -61,9 +68,12 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
         (_, Some(_)) => Err(format!(
             "`{name}` is {cell}, whose comma may mark decimals or thousands; write it with a decimal point"
         )),
+        _ if is_missing(cell) => Ok(Cell::Missing),
         _ => Ok(Cell::Text(cell.into())),
     };
-    for record in records.filter(|record| *record != header) {
+    // Logs that were joined repeat whatever stands above their data.
+    let repeats = |record: &csv::StringRecord| *record == header || above.contains(record);
+    for record in records().filter(|record| !repeats(record)) {
         // A first column without a name is a data frame's index.
         let unnamed = record
             .iter()
@@ -76,7 +86,7 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
             return Err(fail(
                 &record,
                 format!(
-                    "the row has {} cells, which do not match the {named} columns that the first row names",
+                    "the row has {} cells, which do not match the {named} columns that the header names",
                     record.len()
                 ),
             ));
@@ -85,5 +95,7 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
         let row = fields.map(|(name, text)| Ok((name.to_owned(), cell(name, text)?))).collect::<Result<Row, String>>();
         row.and_then(&mut visit).map_err(|reason| fail(&record, reason))?;
     }
-    Ok(())
+    let skipped: Vec<String> = above.iter().map(|record| line(record).to_string()).collect();
+    let message = format!("line {} names the columns; these lines are no data: {}", line(&header), skipped.join(", "));
+    Ok((!skipped.is_empty()).then(|| Warning::new("lines_skipped", message)))
 }

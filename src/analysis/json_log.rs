@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::log::{Cell, LogError, Row};
+use super::log::{Cell, LogError, Row, is_missing};
 
 pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>) -> Result<(), LogError> {
     let text = quote_non_finite(text);
@@ -21,6 +21,11 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
         })?;
     }
     Ok(())
+}
+
+/// A JSON document as Python writes it.
+pub fn python_json(bytes: &[u8]) -> Option<Value> {
+    serde_json::from_str(&quote_non_finite(str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}'))).ok()
 }
 
 /// Python writes bare `NaN`, `Infinity` and `-Infinity`, which JSON lacks.
@@ -84,6 +89,7 @@ fn flatten(name: String, value: Value, row: &mut Row) {
         }
         Value::Number(number) => Cell::Number(number.as_f64().unwrap_or(f64::NAN)),
         Value::String(text) if name.eq_ignore_ascii_case("name") => Cell::Text(text),
+        Value::String(text) if is_missing(text.trim()) => Cell::Missing,
         Value::String(text) => text.trim().parse().map_or(Cell::Text(text), Cell::Number),
         Value::Bool(value) => Cell::Text(value.to_string()),
         Value::Array(_) => Cell::Text("a list".into()),

@@ -7,13 +7,17 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::survey::{Place, Survey};
 use super::{csv_log, json_log};
 use crate::catalog::Label;
-use crate::tensor::Real;
+use crate::formats::Foreign;
+use crate::tensor::{Real, Warning};
 
 const MAX_RECORDS: usize = 2_000_000;
 const MAX_NAMES: usize = 10_000;
-const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "iter"];
+pub(super) const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "iter"];
+const PHASE_FIELDS: [&str; 4] = ["mode", "phase", "split", "stage"];
+const PHASES: [&str; 9] = ["train", "training", "val", "valid", "validation", "eval", "dev", "test", "testing"];
 
 #[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
 #[schema(example = json!({"name": "loss", "value": 0.42, "count": 32, "step": 100, "rank": 0}))]
@@ -40,6 +44,14 @@ pub struct LogError {
 pub(super) enum Cell {
     Number(f64),
     Text(String),
+    /// It says that there is no value.
+    Missing,
+}
+
+/// How people, spreadsheets and data frames write that there is no value.
+pub(super) fn is_missing(text: &str) -> bool {
+    let spellings = ["n/a", "#n/a", "na", "n.a.", "<na>", "none", "null", "-", "--", "–", "—"];
+    spellings.iter().any(|spelling| text.eq_ignore_ascii_case(spelling))
 }
 
 /// A row's fields that are not empty.
@@ -56,6 +68,10 @@ pub struct Log {
     pub ignored: BTreeMap<String, String>,
     /// How many values a different, later one with the same name, step and rank replaced.
     pub replaced: usize,
+    pub warnings: Vec<Warning>,
+    /// What an earlier reading of this log found, and what this one does.
+    known: Survey,
+    survey: Survey,
     by_epoch: bool,
     used_epoch: bool,
     repeats: bool,
@@ -63,27 +79,32 @@ pub struct Log {
 
 impl Log {
     pub fn parse(bytes: &[u8]) -> Result<Self, LogError> {
+        if let Some(foreign) = Foreign::of(&bytes[..bytes.len().min(4096)]).filter(|it| !it.holds_weights) {
+            return Err(LogError { line: 1, reason: format!("this is {}; {}", foreign.what, foreign.remedy) });
+        }
         let text = str::from_utf8(bytes).map_err(|error| LogError {
             line: 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() as u64,
             reason: "the log is not UTF-8 text; save it as UTF-8".into(),
         })?;
         let text = text.trim_start_matches('\u{feff}');
-        let read = |by_epoch| {
-            let mut log = Self { by_epoch, ..Self::default() };
+        let read = |by_epoch, known: Survey| {
+            let mut log = Self { by_epoch, warnings: known.warnings(), known, ..Self::default() };
             let visit = |row| log.add(row);
-            let outcome = if text.trim_start().starts_with(['[', '{']) {
-                json_log::rows(text, visit)
-            } else {
-                csv_log::rows(text, visit)
+            let outcome = match is_json(text) {
+                true => json_log::rows(text, visit).map(|()| None),
+                false => csv_log::rows(text, visit),
             };
             (log, outcome)
         };
         // Epochs stand in for steps only if all are whole and none repeats. Otherwise `epoch` is a metric like any other.
-        let (mut log, mut outcome) = read(true);
-        if log.used_epoch && (outcome.is_err() || log.repeats) {
-            (log, outcome) = read(false);
+        let (mut log, mut outcome) = read(true, Survey::default());
+        if outcome.is_ok() && !log.survey.warnings().is_empty() {
+            (log, outcome) = read(true, log.survey);
         }
-        outcome?;
+        if log.used_epoch && (outcome.is_err() || log.repeats) {
+            (log, outcome) = read(false, log.known);
+        }
+        log.warnings.extend(outcome?);
         match log.records.is_empty() {
             true => Err(LogError { line: 1, reason: "no metric was found; send records with a `name` and a `value`, or a log with a numeric column per metric".into() }),
             false => Ok(log),
@@ -97,6 +118,12 @@ impl Log {
     fn add(&mut self, mut row: Row) -> Result<(), String> {
         let position = |row: &Row, name: &str| row.iter().position(|(field, _)| field.eq_ignore_ascii_case(name));
         let take = |row: &mut Row, name: &str| position(row, name).map(|index| row.remove(index));
+        let is_valueless =
+            |(field, cell): &(String, Cell)| matches!(cell, Cell::Missing) && field.eq_ignore_ascii_case("value");
+        if row.iter().any(is_valueless) && position(&row, "name").is_some() {
+            return Ok(());
+        }
+        row.retain(|(_, cell)| !matches!(cell, Cell::Missing));
         let mut step = STEP_FIELDS.into_iter().find_map(|name| take(&mut row, name)).as_ref().map(whole).transpose()?;
         if self.by_epoch
             && step.is_none()
@@ -106,6 +133,12 @@ impl Log {
             step = Some(whole(&epoch)?);
         }
         let rank = take(&mut row, "rank").as_ref().map(whole).transpose()?.unwrap_or(0);
+        let epoch = position(&row, "epoch").and_then(|index| whole(&row[index]).ok());
+        let phase = PHASE_FIELDS.iter().find_map(|name| match &row[position(&row, name)?].1 {
+            Cell::Text(text) => Some(text.to_lowercase()).filter(|text| PHASES.contains(&text.as_str())),
+            _ => None,
+        });
+        let place = Place { step, epoch, rank, phase };
         let is_record = position(&row, "name").is_some()
             && (position(&row, "value").is_some()
                 || row.iter().all(|(field, cell)| matches!(cell, Cell::Text(_)) || field == "count"));
@@ -120,7 +153,8 @@ impl Log {
                     Cell::Number(_) if let Some(text) = self.ignored.get(&name) => {
                         return Err(format!("`{name}` is a number here, but {text:?} on an earlier line"));
                     }
-                    Cell::Number(value) => self.push(&name, value, 1.0, step, rank)?,
+                    Cell::Number(value) => self.push(&name, value, 1.0, &place)?,
+                    Cell::Missing => {}
                     Cell::Text(text) if self.names.contains(name.as_str()) || looks_numeric(&text) => {
                         return Err(not_a_number(&name, &text));
                     }
@@ -147,16 +181,21 @@ impl Log {
             Some((field, _)) => {
                 Err(format!("a record has no field `{field}`, only `name`, `value`, `count`, `step` and `rank`"))
             }
-            None => self.push(&name, value, count, step, rank),
+            None => self.push(&name, value, count, &place),
         }
     }
 
-    fn push(&mut self, name: &str, value: f64, count: f64, step: Option<i64>, rank: i64) -> Result<(), String> {
+    fn push(&mut self, name: &str, value: f64, count: f64, place: &Place) -> Result<(), String> {
+        let renamed = self.known.name(name, place);
+        let name = renamed.as_deref().unwrap_or(name);
+        let step = self.known.step(place);
+        let rank = place.rank;
         let name = match self.names.get(name) {
             Some(known) => known.clone(),
             None => name.parse::<Label>()?.as_str().into(),
         };
         self.names.insert(name.clone());
+        self.survey.see(&name, place);
         let key = (name.clone(), step.map(|step| (step, rank)).ok_or(self.records.len()));
         let earlier = self.records.insert(key, Record { name, value: Real(value), count, step, rank });
         self.repeats |= earlier.is_some();
@@ -166,6 +205,13 @@ impl Log {
             false => Err(format!("the log is over the limit of {MAX_RECORDS} values, or of {MAX_NAMES} metrics")),
         }
     }
+}
+
+/// A table's title may start with a bracket too, as `[run 7]` does.
+fn is_json(text: &str) -> bool {
+    let text = text.trim_start();
+    let is_title = |rest: &str| rest.trim_start().starts_with(char::is_alphabetic);
+    text.starts_with('{') || text.strip_prefix('[').is_some_and(|rest| !is_title(rest))
 }
 
 /// Text such as `12%`, `1,234.5` or `tensor(0.5)` was meant as a number. A date or a time was not.
@@ -189,6 +235,7 @@ fn number((name, cell): &(String, Cell)) -> Result<f64, String> {
     match cell {
         Cell::Number(number) => Ok(*number),
         Cell::Text(text) => Err(not_a_number(name, text)),
+        Cell::Missing => Err(format!("`{name}` has no value")),
     }
 }
 

@@ -103,7 +103,7 @@ pub async fn diff(State(app): State<App>, route: Route, Query(query): Query<Diff
     let window = Window::new(limit, cursor, if style.is_some() { 30 } else { 1000 })?;
     let scope = Scope { include, exclude, tolerance, order: sort.unwrap_or_default(), depth: depth.map(usize::from) };
     let diff = app.registry.diff(&from, &to, scope).await?;
-    let Page { items: tensors, next } = window.counted(diff.tensors.into_iter().skip(window.skip()));
+    let Page { items: tensors, next, .. } = window.counted(diff.tensors.into_iter().skip(window.skip()));
     Ok(styled(Diff { tensors, next, ..diff }, style, render::diff))
 }
 
@@ -167,8 +167,8 @@ pub async fn list_metrics(
         .await?
         .records(version.keys.id, listing.name.as_ref(), window.cursor.unwrap_or(0), window.limit + 1)
         .await?;
-    let Page { items, next } = window.keyed(records, |(id, _)| *id);
-    Ok(Json(Page { items: items.into_iter().map(|(_, record)| record).collect(), next }))
+    let Page { items, next, warnings } = window.keyed(records, |(id, _)| *id);
+    Ok(Json(Page { items: items.into_iter().map(|(_, record)| record).collect(), next, warnings }))
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]

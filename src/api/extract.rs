@@ -15,6 +15,7 @@ use super::body::small_body;
 use super::problem::{Answer, Problem};
 use crate::catalog::{AliasName, Label, ModelName, VersionRef};
 use crate::registry::Caller;
+use crate::tensor::Warning;
 
 const MAX_JSON: u64 = 1 << 20;
 const MAX_LIMIT: u64 = 10_000;
@@ -206,6 +207,10 @@ pub struct Page<T> {
     pub items: Vec<T>,
     /// The `cursor` of the next page; null on the last.
     pub next: Option<String>,
+    /// Present if the list is not what its parameters suggest.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -243,7 +248,7 @@ impl Window {
     pub fn keyed<T>(&self, mut items: Vec<T>, key: impl Fn(&T) -> i64) -> Page<T> {
         let more = items.len() as u64 > self.limit;
         items.truncate(self.limit as usize);
-        Page { next: items.last().filter(|_| more).map(|last| key(last).to_string()), items }
+        Page { next: items.last().filter(|_| more).map(|last| key(last).to_string()), items, warnings: Vec::new() }
     }
 
     /// A page whose cursor is a count. The items start after those skipped.

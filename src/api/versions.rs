@@ -12,7 +12,7 @@ use super::problem::Answer;
 use crate::cast::Globs;
 use crate::catalog::{Filter, Label, Model, ModelName, Scope, Sort, Status, Version};
 use crate::registry::{ModelPatch, TensorInfo, VersionPatch};
-use crate::tensor::Real;
+use crate::tensor::{Real, Warning};
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -65,9 +65,10 @@ pub async fn list_models(State(app): State<App>, route: Route, mut query: RawQue
     let (window, search) = (Window::new(limit, cursor, 100)?, search.unwrap_or_default().to_lowercase());
     let sort = sort.unwrap_or(Sort { descending: false, field: "name".into() });
     let visible = |name: &ModelName| route.caller.reach(name).is_ok() && name.as_str().to_lowercase().contains(&search);
-    Ok(Json(
-        window.counted(app.registry.models(&filter, &sort, visible, window.skip(), window.limit as usize + 1).await?),
-    ))
+    let (models, is_ranked) =
+        app.registry.models(&filter, &sort, visible, window.skip(), window.limit as usize + 1).await?;
+    let warnings = if is_ranked || models.is_empty() { Vec::new() } else { unranked(&sort, "model's latest version") };
+    Ok(Json(Page { warnings, ..window.counted(models) }))
 }
 
 /// Get a model
@@ -130,11 +131,23 @@ pub async fn list_versions(State(app): State<App>, route: Route, mut query: RawQ
         .registry
         .versions(&route.model()?, &Filter { status, ..filter }, &sort, window.cursor, window.limit + 1)
         .await?;
-    Ok(Json(if sort.field == "version" {
-        window.keyed(versions, |version| version.version)
-    } else {
-        window.counted(versions)
-    }))
+    // Versions without the value come last, so the first tells.
+    let first = versions.first().filter(|_| window.skip() == 0);
+    let has_value = |version: &Version| match sort.metric() {
+        Some(name) => version.metrics.get(name).is_some_and(|value| !value.0.is_nan()),
+        None => sort.field != "step" || version.step.is_some(),
+    };
+    let warnings = if first.is_none_or(has_value) { Vec::new() } else { unranked(&sort, "version") };
+    let page = match sort.field.as_str() {
+        "version" => window.keyed(versions, |version| version.version),
+        _ => window.counted(versions),
+    };
+    Ok(Json(Page { warnings, ..page }))
+}
+
+fn unranked(sort: &Sort, what: &str) -> Vec<Warning> {
+    let message = format!("no {what} in this list has a value for `{}`, so its order is no ranking", sort.field);
+    vec![Warning::new("unranked", message)]
 }
 
 /// Get a version

@@ -99,6 +99,8 @@ pub enum Kept {
     Overflow,
     /// Master parameters are never narrowed by a publish.
     MasterParameters,
+    /// It holds the codes or the scales of a quantized layer.
+    Quantized,
 }
 
 /// One name of a tensor. Tied names share an `id`, and so one fate.
@@ -109,6 +111,7 @@ pub struct Subject<'a> {
     /// The largest finite magnitude.
     pub peak: f64,
     pub norm: bool,
+    pub quantized: bool,
     pub master: bool,
     /// Whether the caller wants it. An overflow elsewhere refuses nothing.
     pub wanted: bool,
@@ -144,6 +147,7 @@ impl Recipe {
         for (subject, matched) in subjects.iter().zip(keep).filter(|(subject, _)| castable(subject)) {
             let reason = match () {
                 _ if matched => Kept::Keep,
+                _ if subject.quantized => Kept::Quantized,
                 _ if subject.master && to.size() < subject.dtype.size() => Kept::MasterParameters,
                 _ if subject.norm && self.dtype == Target::Mixed16 => Kept::Normalization,
                 _ => continue,
@@ -182,6 +186,12 @@ impl Recipe {
                 quoted(narrowed)
             );
             plan.warnings.push(Warning::new("already_16_bit", message));
+        }
+        let quantized = subjects.iter().filter(|subject| plan.kept.get(&subject.id) == Some(&Kept::Quantized));
+        let quantized = quoted(quantized.filter(|subject| subject.wanted).map(|subject| subject.name));
+        if !quantized.is_empty() {
+            let message = format!("the codes and scales of quantized layers are never cast: {quantized}");
+            plan.warnings.push(Warning::new("quantized", message));
         }
         if plan.kept.values().any(|&reason| reason == Kept::MasterParameters) {
             plan.warnings.push(Warning::new("master_parameters", "master parameters are never narrowed at publish"));

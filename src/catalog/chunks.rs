@@ -28,8 +28,11 @@ pub struct Location {
 type LocationRow = (Vec<u8>, i64, String, i64, i64, Option<Vec<u8>>, i64, i64);
 
 impl Conn {
+    /// Its id is random. A database that is put back to an earlier state would give out a row number again, and a
+    /// writer that still had it would then commit another's content.
     pub async fn new_holder(&mut self, lease_until: Time) -> Result<HolderId> {
-        self.number(sql!("INSERT INTO holders (lease_until) VALUES (?) RETURNING id", lease_until)).await
+        let id = rand::random_range(1..HolderId::MAX);
+        self.run(sql!("INSERT INTO holders (id, lease_until) VALUES (?, ?)", id, lease_until)).await.map(|_| id)
     }
 
     /// Moves the end of a lease, and locks the holder. False if it has been collected.
@@ -42,16 +45,6 @@ impl Conn {
         self.run(sql!("UPDATE holders SET lease_until = ? WHERE id = ? AND lease_until > 0", until, holder))
             .await
             .map(drop)
-    }
-
-    pub async fn put_manifest(&mut self, holder: HolderId, format: i64, body: Vec<u8>) -> Result<()> {
-        self.run(sql!("INSERT INTO manifests (holder_id, format, body) VALUES (?, ?, ?)", holder, format, body))
-            .await
-            .map(drop)
-    }
-
-    pub async fn manifest(&mut self, holder: HolderId) -> Result<Option<(i64, Vec<u8>)>> {
-        self.optional(sql!("SELECT format, body FROM manifests WHERE holder_id = ?", holder)).await
     }
 
     /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.

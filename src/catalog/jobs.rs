@@ -60,11 +60,12 @@ pub struct Job {
     pub source: Option<HolderId>,
 }
 
-/// One worker's hold on a job.
+/// One worker's hold on a job. It names the worker, because a restored database gives out a job's id again.
 #[derive(Debug, Clone, Copy)]
-pub struct Claim {
+pub struct Claim<'a> {
     pub job: i64,
     pub attempt: i64,
+    pub worker: &'a str,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -195,7 +196,7 @@ impl Conn {
     }
 
     /// Starts the next attempt of a queued job.
-    pub async fn claim_job(&mut self, job: i64, worker: &str, lease_until: Time) -> Result<Option<Claim>> {
+    pub async fn claim_job<'a>(&mut self, job: i64, worker: &'a str, lease_until: Time) -> Result<Option<Claim<'a>>> {
         let update = sql!(
             "UPDATE cast_jobs SET status = 'running', attempts = attempts + 1, worker = ?, due_at = ?, progress = 0
              WHERE id = ? AND status = 'queued' RETURNING attempts",
@@ -203,20 +204,25 @@ impl Conn {
             lease_until,
             job,
         );
-        Ok(self.optional(update).await?.map(|(attempt,)| Claim { job, attempt }))
+        Ok(self.optional(update).await?.map(|(attempt,)| Claim { job, attempt, worker }))
     }
 
-    async fn update_claimed(&mut self, claim: Claim, update: Sql) -> Result<bool> {
-        let condition = sql!("WHERE id = ? AND attempts = ? AND status = 'running'", claim.job, claim.attempt);
+    async fn update_claimed(&mut self, claim: Claim<'_>, update: Sql) -> Result<bool> {
+        let condition = sql!(
+            "WHERE id = ? AND attempts = ? AND worker = ? AND status = 'running'",
+            claim.job,
+            claim.attempt,
+            claim.worker
+        );
         Ok(self.run(sql!("UPDATE cast_jobs SET").then(update).then(condition)).await? == 1)
     }
 
     /// Renews a claim. Here and below, false means that it has been lost.
-    pub async fn report_progress(&mut self, claim: Claim, progress: f64, lease_until: Time) -> Result<bool> {
+    pub async fn report_progress(&mut self, claim: Claim<'_>, progress: f64, lease_until: Time) -> Result<bool> {
         self.update_claimed(claim, sql!("progress = ?, due_at = ?", Real(progress), lease_until)).await
     }
 
-    pub async fn retry_job(&mut self, claim: Claim, error: &str, at: Time) -> Result<bool> {
+    pub async fn retry_job(&mut self, claim: Claim<'_>, error: &str, at: Time) -> Result<bool> {
         let held = self.update_claimed(claim, sql!("status = 'queued', error = ?, due_at = ?", error, at)).await?;
         if held {
             self.enqueue(claim.job, at).await?;
@@ -224,7 +230,7 @@ impl Conn {
         Ok(held)
     }
 
-    pub async fn finish_job(&mut self, claim: Claim, outcome: Result<&CastReport, &str>) -> Result<bool> {
+    pub async fn finish_job(&mut self, claim: Claim<'_>, outcome: Result<&CastReport, &str>) -> Result<bool> {
         let update = match outcome {
             Ok(report) => sql!("status = 'succeeded', progress = 1, error = NULL, report = ?", json(report)),
             Err(error) => sql!("status = 'failed', error = ?", error),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sqlx::Result;
 
 use super::sql::{Conn, digest, sql};
-use super::{ModelId, Time};
+use super::{Keys, ModelId, Time};
 use crate::tensor::Digest;
 
 const REPLAYS_KEPT: Duration = Duration::from_secs(24 * 3600);
@@ -23,12 +23,15 @@ impl Conn {
         self.optional(select).await?.map(|(request, answer)| Ok((digest(request)?, answer))).transpose()
     }
 
-    pub async fn put_replay(&mut self, model: ModelId, key: &str, request: Digest, answer: String) -> Result<()> {
+    /// Remembers an answer about a version, until that version is deleted.
+    pub async fn put_replay(&mut self, version: Keys, key: &str, request: Digest, answer: String) -> Result<()> {
         let upsert = sql!(
-            "INSERT INTO replays (model_id, key, request, answer, created_at) VALUES (?, ?, ?, ?, ?)
-             ON CONFLICT (model_id, key) DO UPDATE SET request = excluded.request, answer = excluded.answer, created_at = excluded.created_at",
-            model,
+            "INSERT INTO replays (model_id, key, version_id, request, answer, created_at) VALUES (?, ?, ?, ?, ?, ?)
+             ON CONFLICT (model_id, key) DO UPDATE SET version_id = excluded.version_id, request = excluded.request,
+                 answer = excluded.answer, created_at = excluded.created_at",
+            version.model,
             key,
+            version.id,
             request,
             answer,
             Time::now(),

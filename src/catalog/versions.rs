@@ -145,7 +145,11 @@ impl Conn {
     }
 
     pub async fn version_by_id(&mut self, id: VersionId) -> Result<Version> {
-        self.versions_where(sql!("v.id = ?", id)).await?.pop().ok_or(sqlx::Error::RowNotFound)
+        self.version_if_present(id).await?.ok_or(sqlx::Error::RowNotFound)
+    }
+
+    pub async fn version_if_present(&mut self, id: VersionId) -> Result<Option<Version>> {
+        Ok(self.versions_where(sql!("v.id = ?", id)).await?.pop())
     }
 
     /// A model's newest version, if it has not failed and has this fingerprint.
@@ -334,14 +338,25 @@ impl Conn {
         Ok(found.map(|(holder,)| holder))
     }
 
+    /// Replaces an earlier cast with this recipe, unless that one is the version's weights.
     pub async fn store_cast(&mut self, version: VersionId, recipe: Digest, holder: HolderId) -> Result<()> {
-        self.run(sql!(
-            "INSERT INTO casts (version_id, recipe, holder_id) VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+        let upsert = sql!(
+            "INSERT INTO casts (version_id, recipe, holder_id) VALUES (?, ?, ?)
+             ON CONFLICT (version_id, recipe) DO UPDATE SET holder_id = excluded.holder_id
+             WHERE casts.holder_id <> (SELECT weights_id FROM versions WHERE id = casts.version_id)",
             version,
             recipe,
             holder
-        ))
-        .await
-        .map(drop)
+        );
+        self.run(upsert).await.map(drop)
+    }
+
+    pub async fn cast_holders(&mut self, version: VersionId) -> Result<Vec<HolderId>> {
+        let rows = self.all(sql!("SELECT holder_id FROM casts WHERE version_id = ?", version)).await?;
+        Ok(rows.into_iter().map(|(holder,)| holder).collect())
+    }
+
+    pub async fn drop_cast(&mut self, version: VersionId, holder: HolderId) -> Result<()> {
+        self.run(sql!("DELETE FROM casts WHERE version_id = ? AND holder_id = ?", version, holder)).await.map(drop)
     }
 }

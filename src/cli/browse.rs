@@ -9,6 +9,7 @@ use super::client::{Client, Remote, add_labels, labelled};
 use super::{describe, output};
 use crate::api::{DiffFormat, DiffQuery};
 use crate::catalog::{Label, ModelName};
+use crate::tensor::Warning;
 
 const PAGE: u64 = 1000;
 
@@ -36,6 +37,8 @@ pub struct Ls {
 struct Page {
     items: Vec<Value>,
     next: Option<String>,
+    #[serde(default)]
+    warnings: Vec<Warning>,
 }
 
 impl Ls {
@@ -47,19 +50,28 @@ impl Ls {
         };
         add_labels(&mut list, "tag", &self.tag);
         let (mut items, mut cursor) = (Vec::new(), None);
+        let mut warnings = Vec::new();
         loop {
             let (mut url, wanted) = (list.clone(), Some(PAGE.min(limit - items.len() as u64).to_string()));
             let query = [("search", &self.search), ("sort", &self.sort), ("limit", &wanted), ("cursor", &cursor)];
             url.query_pairs_mut().extend_pairs(query.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
             let page: Page = client.look_up(&url).await?;
+            if items.is_empty() {
+                warnings = page.warnings;
+            }
             items.extend(page.items);
             cursor = page.next;
             if cursor.is_none() || items.len() as u64 >= limit {
                 break;
             }
         }
+        output::warn(&warnings);
         if as_json {
-            return Ok(output::json(&json!({"items": items, "next": cursor}))?);
+            let mut list = json!({"items": items, "next": cursor});
+            if !warnings.is_empty() {
+                list["warnings"] = json!(warnings);
+            }
+            return Ok(output::json(&list)?);
         }
         let table = match self.model {
             Some(_) => serde_json::from_value(items.into()).map(describe::versions),

@@ -73,8 +73,8 @@ pub fn inspection(inspection: &Inspection, tensors: Vec<TensorInfo>) -> String {
         ("stripped", listed(normalization.stripped.iter().map(|(name, count)| format!("{name} from {count} names")))),
         ("ties", listed(normalization.ties.iter().map(|names| names.join(" = ")))),
         ("other keys", listed(provenance.groups.iter().map(|group| &group.key))),
-        ("step", listed(inspection.step)),
-        ("metrics", assigned(&inspection.metrics)),
+        ("step", listed(inspection.scores.step)),
+        ("metrics", assigned(&inspection.scores.metrics)),
     ];
     let facts = facts.iter().filter(|(_, value)| !value.is_empty());
     let facts: String = facts.map(|(name, value)| format!("{name:<12}{}\n", printable(value))).collect();

@@ -65,12 +65,13 @@ pub struct Inspect {
 impl Inspect {
     pub async fn run(self, as_json: bool) -> Result<()> {
         let inspection = self.input.read(self.key).await?;
-        let Inspection { manifest, summary, step, metrics, .. } = &inspection;
+        let Inspection { manifest, summary, scores, .. } = &inspection;
         let tensors: Vec<_> = manifest.weights.entries.iter().map(|weight| TensorInfo::new(manifest, weight)).collect();
         if as_json {
             let mut document = json!(summary);
-            (document["step"], document["metrics"], document["tensors"]) =
-                (json!(step), json!(metrics), json!(tensors));
+            document["step"] = json!(scores.step);
+            document["metrics"] = json!(scores.metrics);
+            document["tensors"] = json!(tensors);
             output::json(&document)?;
         } else {
             output::text(&describe::inspection(&inspection, tensors))?;

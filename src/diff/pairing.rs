@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::cast::{CastError, Globs};
 use crate::manifest::{Item, Manifest, Weight};
+use crate::normalize::Quantized;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -33,6 +34,8 @@ pub struct Pair {
     pub status: Status,
     pub from: Option<Weight>,
     pub to: Option<Weight>,
+    /// Whether each side holds the codes of a quantized layer.
+    pub codes: [bool; 2],
 }
 
 pub struct Pairing {
@@ -46,11 +49,11 @@ impl Pair {
         self.to.as_ref().or(self.from.as_ref()).map_or("", |weight| &weight.name)
     }
 
-    pub fn tensors(&self) -> Option<(u32, u32)> {
-        if let (Item::Tensor(from), Item::Tensor(to)) = (self.from.as_ref()?.item, self.to.as_ref()?.item) {
-            Some((from, to))
-        } else {
-            None
+    /// The two tensors, if both hold values. Codes mean nothing without their scales, even beside other codes.
+    pub fn values(&self) -> Option<(u32, u32)> {
+        match (self.from.as_ref()?.item, self.to.as_ref()?.item, self.codes) {
+            (Item::Tensor(from), Item::Tensor(to), [false, false]) => Some((from, to)),
+            _ => None,
         }
     }
 }
@@ -69,6 +72,14 @@ impl Pairing {
             .filter_map(|weight| Some((content(from, weight)?, weight)))
             .for_each(|(key, weight)| by_content.entry(key).or_default().push_back(weight));
 
+        let quantized = [from, to].map(|manifest| manifest.quantized(&manifest.weights));
+        let pair = |status, weights: [Option<&Weight>; 2]| {
+            let is_codes = |side: usize| match weights[side].map(|weight| weight.item) {
+                Some(Item::Tensor(id)) => quantized[side].get(&id) == Some(&Quantized::Codes),
+                _ => false,
+            };
+            Pair { status, from: weights[0].cloned(), to: weights[1].cloned(), codes: [0, 1].map(is_codes) }
+        };
         let (mut pairs, mut renamed) = (Vec::new(), HashSet::new());
         for weight in &to.weights.entries {
             let (status, before) = match old.get(weight.name.as_str()) {
@@ -79,13 +90,10 @@ impl Pairing {
                 },
             };
             renamed.extend(before.filter(|_| status == Status::Renamed).map(|before| &before.name));
-            pairs.push(Pair { status, from: before.cloned(), to: Some(weight.clone()) });
+            pairs.push(pair(status, [before, Some(weight)]));
         }
-        pairs.extend(gone().filter(|weight| !renamed.contains(&weight.name)).map(|weight| Pair {
-            status: Status::Removed,
-            from: Some(weight.clone()),
-            to: None,
-        }));
+        let removed = gone().filter(|weight| !renamed.contains(&weight.name));
+        pairs.extend(removed.map(|weight| pair(Status::Removed, [Some(weight), None])));
 
         // A renamed tensor is matched under either name.
         let names =
@@ -103,7 +111,7 @@ impl Pairing {
         let to_measure = pairs
             .iter()
             .filter(|pair| pair.status == Status::Changed)
-            .filter_map(Pair::tensors)
+            .filter_map(Pair::values)
             .filter(comparable)
             .collect();
         Ok(Self { pairs, to_measure })

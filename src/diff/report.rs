@@ -1,13 +1,14 @@
 //! The report of a diff.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Pairing, Status};
+use super::values::{Change, changes, flattened};
+use super::{FileDiff, Pairing, Status};
 use crate::analysis::Difference;
 use crate::catalog::Version;
 use crate::manifest::{Manifest, Weight};
@@ -41,8 +42,10 @@ pub struct Diff {
     #[schema(example = "resnet@1")]
     pub from: String,
     pub to: String,
-    /// Whether the weights have the same digest, whatever the filters and the tolerance.
+    /// Whether the weights are the same, and no side file makes them another model.
     pub identical: bool,
+    /// Whether the weights have the same digest, whatever the filters and the tolerance.
+    pub same_weights: bool,
     pub summary: Counts,
     /// How many tensors have another dtype.
     pub dtype_changes: u64,
@@ -58,6 +61,8 @@ pub struct Diff {
     pub tags: BTreeMap<String, Change>,
     /// The checkpoints' plain values that differ, by dotted key.
     pub hyperparameters: BTreeMap<String, Change>,
+    /// The uploaded files that differ.
+    pub files: Vec<FileDiff>,
 }
 
 #[derive(Debug, Default, Serialize, ToSchema)]
@@ -88,7 +93,7 @@ pub struct Size {
 pub struct TensorDiff {
     pub name: String,
     pub status: Status,
-    /// Absent where values cannot be compared: a change of structure, or an entry that is not decoded.
+    /// Absent where values cannot be compared: a change of structure, an entry that is not decoded, or codes.
     #[serde(flatten)]
     pub size: Option<Size>,
     pub from: Option<Side>,
@@ -103,6 +108,8 @@ pub struct Side {
     pub shape: Option<Vec<u64>>,
     pub nan: u64,
     pub inf: u64,
+    /// Whether it holds the codes of a quantized layer, and not values.
+    pub codes: bool,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -120,14 +127,6 @@ pub struct MetricChange {
     pub from: Option<Real>,
     pub to: Option<Real>,
     pub delta: Option<Real>,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct Change {
-    #[schema(value_type = Value)]
-    pub from: Value,
-    #[schema(value_type = Value)]
-    pub to: Value,
 }
 
 impl From<Difference> for Size {
@@ -162,17 +161,16 @@ impl Diff {
         manifests: [&Manifest; 2],
         pairing: &Pairing,
         measured: &[Difference],
+        files: Vec<FileDiff>,
         scope: &Scope,
     ) -> Self {
         let (mut summary, mut dtype_changes, mut total) = (Counts::default(), 0, Difference::default());
         let (mut tensors, mut modules) = (Vec::new(), IndexMap::<&str, (u64, u64, Difference)>::new());
         for pair in &pairing.pairs {
-            let (from, to) = (
-                pair.from.as_ref().map(|weight| Side::of(manifests[0], weight)),
-                pair.to.as_ref().map(|weight| Side::of(manifests[1], weight)),
-            );
+            let from = pair.from.as_ref().map(|weight| Side::of(manifests[0], weight, pair.codes[0]));
+            let to = pair.to.as_ref().map(|weight| Side::of(manifests[1], weight, pair.codes[1]));
             let retyped = from.as_ref().zip(to.as_ref()).is_some_and(|(from, to)| from.dtype != to.dtype);
-            let difference = pair.tensors().and_then(|ids| {
+            let difference = pair.values().and_then(|ids| {
                 let read = pairing
                     .to_measure
                     .get_index_of(&ids)
@@ -224,10 +222,12 @@ impl Diff {
             let (from, to) = (from.metrics.get(name).copied(), to.metrics.get(name).copied());
             (name.clone(), MetricChange { from, to, delta: from.zip(to).map(|(from, to)| Real(to.0 - from.0)) })
         });
+        let same_weights = from.summary.weights.digest == to.summary.weights.digest;
         Self {
             from: from.at().to_string(),
             to: to.at().to_string(),
-            identical: from.summary.weights.digest == to.summary.weights.digest,
+            identical: same_weights && !files.iter().any(FileDiff::changes_the_model),
+            same_weights,
             summary,
             dtype_changes,
             total: total.into(),
@@ -239,7 +239,15 @@ impl Diff {
                 versions.map(|version| version.tags.iter().map(|(name, value)| (name.clone(), json!(value))).collect()),
             ),
             hyperparameters: changes(versions.map(plain_values)),
+            files,
         }
+    }
+}
+
+impl Diff {
+    /// The files worth a person's look: side files, and the checkpoint's own if its weights do not explain the change.
+    pub fn notable_files(&self) -> impl Iterator<Item = &FileDiff> {
+        self.files.iter().filter(|file| file.side || (self.same_weights && file.status == Status::Changed))
     }
 }
 
@@ -257,11 +265,11 @@ impl Counts {
 }
 
 impl Side {
-    fn of(manifest: &Manifest, weight: &Weight) -> Self {
+    fn of(manifest: &Manifest, weight: &Weight, codes: bool) -> Self {
         let tensor = manifest.tensor(weight.item);
         let (dtype, shape) = tensor.map(|tensor| (tensor.view.dtype, tensor.view.shape.clone())).unzip();
-        let stats = tensor.map(|tensor| tensor.stats).unwrap_or_default();
-        Self { name: weight.name.clone(), dtype, shape, nan: stats.nan, inf: stats.inf }
+        let stats = tensor.filter(|_| !codes).map(|tensor| tensor.stats).unwrap_or_default();
+        Self { name: weight.name.clone(), dtype, shape, nan: stats.nan, inf: stats.inf, codes }
     }
 }
 
@@ -278,20 +286,5 @@ fn plain_values(version: &Version) -> BTreeMap<String, Value> {
         .values
         .iter()
         .filter(|(key, _)| !version.metrics.contains_key(*key) && *key != "metrics");
-    let mut pending: Vec<(String, &Value)> = values.map(|(key, value)| (key.clone(), value)).collect();
-    let mut flat = BTreeMap::new();
-    while let Some((key, value)) = pending.pop() {
-        match value {
-            Value::Object(fields) => {
-                pending.extend(fields.iter().map(|(inner, value)| (format!("{key}.{inner}"), value)))
-            }
-            other => flat.extend([(key, other.clone())]),
-        }
-    }
-    flat
-}
-
-fn changes([from, to]: [BTreeMap<String, Value>; 2]) -> BTreeMap<String, Change> {
-    let keys: BTreeSet<&String> = from.keys().chain(to.keys()).filter(|key| from.get(*key) != to.get(*key)).collect();
-    keys.into_iter().map(|key| (key.clone(), Change { from: json!(from.get(key)), to: json!(to.get(key)) })).collect()
+    flattened(values.map(|(key, value)| (key.clone(), value)))
 }

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::Region;
 use super::reading::Reading;
-use crate::tensor::{Dtype, Value, View, widened};
+use crate::tensor::{Dtype, Mark, Value, View, widened};
 
 pub(super) type Arrays = Vec<(String, Value)>;
 
@@ -53,6 +53,7 @@ pub(super) fn arrange(arrays: Arrays, reading: &mut Reading) -> (Writer, Value) 
             ),
         )
     } else if any(|name| name == "t") && any(|name| name == "epoch") && any(|name| name.ends_with("/t")) {
+        arrays.iter().for_each(|(_, value)| reading.mark(value, Mark::TrainingState));
         (Writer::Chainer, Value::mapping([("optimizer", Value::mapping(arrays))]))
     } else if any(|name| name.ends_with(":0") || name.starts_with("model_weights/") || name.contains("/vars/")) {
         (Writer::TensorFlow, tensorflow(arrays, reading))
@@ -75,6 +76,9 @@ fn chainer_snapshot(arrays: Arrays, reading: &mut Reading) -> Value {
             },
             _ => ("loops".into(), name.clone()),
         };
+        if name.starts_with("updater/optimizer:") || name.starts_with("updater/iterator:") {
+            reading.mark(&value, Mark::TrainingState);
+        }
         match name.as_str() {
             "updater/iteration" => counters.push(("iteration".into(), value.clone())),
             "updater/iterator:main/epoch" => counters.push(("epoch".into(), value.clone())),
@@ -106,38 +110,53 @@ const TF1_SLOTS: [&str; 17] = [
     "beta2_power",
 ];
 
+fn is_count(value: &Value) -> bool {
+    value.view().is_some_and(|view| view.numel() == 1 && !view.dtype.is_float())
+}
+
 /// Splits TensorFlow variables into `variables`, `optimizer` and the counters.
 pub(super) fn tensorflow(arrays: Arrays, reading: &mut Reading) -> Value {
     // A slot's key spells the path of its optimizer, whatever the user called that.
     let slots = arrays.iter().filter_map(|(name, _)| name.split_once("/.OPTIMIZER_SLOT/"));
     let paths = slots.filter_map(|(_, slot)| slot.split("/.ATTRIBUTES").next()?.rsplit_once('/')).map(|(path, _)| path);
     let keras = arrays.iter().filter_map(|(name, _)| name.split_once("/_iterations/.ATTRIBUTES")).map(|(path, _)| path);
-    let optimizers: HashSet<String> = paths.chain(keras).map(String::from).collect();
+    // In Keras 3's HDF5, an optimizer's first variable counts its steps.
+    let counted =
+        arrays.iter().filter(|(_, value)| is_count(value)).filter_map(|(name, _)| name.strip_suffix("/vars/0"));
+    let counted = counted.filter(|path| path.contains("optimizer"));
+    let optimizers: HashSet<String> = paths.chain(keras).chain(counted).map(String::from).collect();
     let (mut variables, mut optimizer, mut plain) = (Arrays::new(), Arrays::new(), Arrays::new());
     for (key, value) in arrays {
         let object_based = key.strip_suffix("/.ATTRIBUTES/VARIABLE_VALUE");
         let name = object_based.or(key.strip_suffix(":0")).unwrap_or(&key);
         let segments: Vec<&str> = name.split('/').collect();
         let leaf = segments[segments.len() - 1];
-        let is_counter = matches!(&value, Value::Tensor(view) if view.numel() == 1 && !view.dtype.is_float())
+        let is_counter = is_count(&value)
             && (matches!(leaf, "global_step" | "save_counter") || matches!(name, "step" | "epoch" | "iteration"));
-        let in_optimizer = segments[..segments.len() - 1].iter().any(|segment| segment.contains("optimizer"))
-            || name.match_indices('/').any(|(end, _)| optimizers.contains(&name[..end]));
-        let is_slot = object_based.is_none()
-            && segments
-                .iter()
-                .any(|segment| TF1_SLOTS.contains(&segment.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_')));
+        let is_slot = |segment: &&str| {
+            object_based.is_none()
+                && TF1_SLOTS.contains(&segment.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_'))
+        };
         // Keras 3 may file a model's own variables under the optimizer that trains them.
+        let is_trained = segments.contains(&"_trainable_variables");
+        let in_optimizer = name.starts_with("optimizer_weights/")
+            || name.match_indices('/').any(|(end, _)| optimizers.contains(&name[..end]));
         let is_state = name.contains("/.OPTIMIZER_SLOT/")
             || name.contains("keras_api/metrics/")
             || (name.starts_with("metrics/") && name.contains("/vars/"))
             || leaf == "_state_var"
-            || is_slot
-            || (in_optimizer && !segments.contains(&"_trainable_variables"));
+            || is_slot(&leaf)
+            || (in_optimizer && !is_trained);
+        // A scope's name alone sets a variable aside, but does not prove that it is no weight.
+        let scopes = &segments[..segments.len() - 1];
+        let seems_state = scopes.iter().any(|scope| is_slot(scope) || (scope.contains("optimizer") && !is_trained));
+        if is_state {
+            reading.mark(&value, Mark::TrainingState);
+        }
         match () {
             _ if is_counter && leaf != "save_counter" => plain.push((leaf.into(), value)),
             _ if value.tensors() == 0 => {}
-            _ if is_state || is_counter => optimizer.push((name.into(), value)),
+            _ if is_state || seems_state || is_counter => optimizer.push((name.into(), value)),
             _ => variables.push((name.into(), value)),
         }
     }

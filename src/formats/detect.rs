@@ -5,8 +5,8 @@ use std::io::BufReader;
 use super::error::{ReadError, Result};
 use super::reading::Reading;
 use super::zip::Archive;
-use super::{Region, hdf5, npz, paddle, safetensors, sharded, tensorflow, torch};
-use crate::tensor::Value;
+use super::{Foreign, Region, hdf5, npz, paddle, safetensors, shards, tensorflow, torch};
+use crate::tensor::{Value, quoted};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Container {
@@ -38,21 +38,14 @@ impl Container {
             _ if torch::is_legacy(&head) => Self::TorchLegacy,
             _ if head.get(257..262) == Some(b"ustar") => Self::Tar,
             _ if is_pickle(&head, &tail) => Self::Pickle,
-            _ if sharded::detect(file, &head)? => Self::ShardIndex,
+            _ if shards::is_index(file, &head)? => Self::ShardIndex,
             _ => return Err(impostor(&head)),
         })
     }
 
     pub fn read(self, file: &Region, reading: &mut Reading) -> Result<Value> {
         match self {
-            Self::Zip => {
-                let archive = Archive::open(file, reading.scratch)?;
-                match (torch::folder(&archive), archive.get("model.weights.h5")) {
-                    (Some(folder), _) => torch::read_zip(&archive, &folder, reading),
-                    (None, Some(keras)) => hdf5::read(&keras.contents(reading.scratch)?, reading),
-                    (None, None) => npz::read(&archive, reading),
-                }
-            }
+            Self::Zip => read_zip(file, reading),
             Self::Gzip => {
                 let decoder = flate2::bufread::MultiGzDecoder::new(BufReader::with_capacity(1 << 16, file.reader()));
                 let inner = reading.scratch.keep(decoder, "the gzip stream")?;
@@ -67,10 +60,65 @@ impl Container {
             Self::TorchLegacy => torch::read_legacy(file, reading),
             Self::Pickle => paddle::read_pickle(file, reading),
             Self::Safetensors => safetensors::read(file, reading),
-            Self::ShardIndex => sharded::read(file, reading),
+            Self::ShardIndex => shards::read_index(file, reading),
             Self::Table => tensorflow::read(file, reading),
         }
     }
+}
+
+fn read_zip(file: &Region, reading: &mut Reading) -> Result<Value> {
+    const KERAS_WEIGHTS: &str = "model.weights.h5";
+    let archive = Archive::open(file, reading.scratch)?;
+    check_end(&file.after(archive.end), reading)?;
+    if let Some(foreign) = Foreign::of_zip(&archive) {
+        return Err(ReadError::Foreign(foreign));
+    }
+    if let Some(folder) = torch::folder(&archive) {
+        check_other_entries(&archive, |name| torch::is_record(name, &folder), reading)?;
+        torch::read_zip(&archive, &folder, reading)
+    } else if let Some(keras) = archive.get(KERAS_WEIGHTS) {
+        check_other_entries(&archive, |name| name == KERAS_WEIGHTS, reading)?;
+        hdf5::read(&keras.contents(reading.scratch)?, reading)
+    } else {
+        check_other_entries(&archive, |name| name.ends_with(".npy"), reading)?;
+        npz::read(&archive, reading)
+    }
+}
+
+/// Refuses an archive that holds a checkpoint among the entries that its reader would pass over.
+fn check_other_entries(archive: &Archive, is_read: impl Fn(&str) -> bool, reading: &Reading) -> Result<()> {
+    let mut checkpoints = Vec::new();
+    for entry in archive.entries().filter(|entry| !is_read(&entry.name)) {
+        if is_save(&entry.unchecked(reading.scratch)?)? {
+            checkpoints.push(&entry.name);
+        }
+    }
+    if checkpoints.is_empty() { Ok(()) } else { Err(ReadError::Wrapped(quoted(checkpoints))) }
+}
+
+/// Whether some bytes are in a format that holds tensors, be it one that is read or not.
+fn is_save(file: &Region) -> Result<bool> {
+    match Container::detect(file) {
+        Ok(_) => Ok(true),
+        Err(ReadError::Foreign(foreign)) => Ok(foreign.holds_weights),
+        Err(error @ ReadError::Spool(_)) => Err(error),
+        Err(_) => Ok(false),
+    }
+}
+
+/// Accounts for what follows the end of a save. Padding is nothing, and a second save is refused.
+pub(super) fn check_end(rest: &Region, reading: &mut Reading) -> Result<()> {
+    let mut is_padding = true;
+    rest.for_each_block(|block| is_padding &= block.iter().all(|byte| *byte == 0 || byte.is_ascii_whitespace()))?;
+    if is_padding {
+        return Ok(());
+    }
+    if is_save(rest)? {
+        return Err(ReadError::SeveralSaves);
+    }
+    let message = format!("{} bytes follow the end of the checkpoint; only the original holds them", rest.len());
+    reading.warn("trailing_bytes", message);
+    Ok(())
 }
 
 /// Protocols 0 and 1 have no header: they are known by how a container starts, and by the final STOP.
@@ -80,6 +128,9 @@ fn is_pickle(head: &[u8], tail: &[u8]) -> bool {
 }
 
 fn impostor(head: &[u8]) -> ReadError {
+    if let Some(foreign) = Foreign::of(head) {
+        return ReadError::Foreign(foreign);
+    }
     let text = String::from_utf8_lossy(head).to_lowercase();
     let text = text.trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
     let is_text = !head.iter().any(|&byte| byte < 9) && text.matches('\u{fffd}').count() < 2;
@@ -88,8 +139,6 @@ fn impostor(head: &[u8]) -> ReadError {
         _ if text.starts_with("<?xml") && !text.contains("<html") => "an XML document, probably an error page",
         _ if is_text && text.starts_with('<') => "an HTML page, probably an error or a login page",
         _ if is_text && text.starts_with(['{', '[']) => "a JSON document, perhaps an error page",
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF model",
-        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "a TensorFlow Lite model",
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'B', b'Z', b'h', ..] | [b'7', b'z', 0xbc, ..] => {
             "a compressed archive that must be unpacked first"
         }

@@ -1,5 +1,6 @@
 //! The ways in which a file can fail to be a checkpoint.
 
+use super::Foreign;
 use crate::tensor::quoted;
 
 #[derive(Debug, thiserror::Error)]
@@ -14,8 +15,19 @@ pub enum ReadError {
         "this is not a checkpoint in any format that is read (PyTorch, safetensors, TensorFlow, npz, HDF5, Paddle)"
     )]
     Unrecognized,
+    #[error("this is {}, which is not read; {}", .0.what, .0.remedy)]
+    Foreign(&'static Foreign),
     #[error("{0}")]
     Unsupported(String),
+    #[error("this zip archive wraps other checkpoints; unpack it, and upload the files inside. It holds: {0}")]
+    Wrapped(String),
+    #[error(
+        "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file, {}",
+        super::parts::JOIN_DCP
+    )]
+    SeveralSaves,
+    #[error("this is {what}, not a whole model; {remedy}")]
+    Part { what: String, remedy: &'static str },
     #[error("the file is truncated: it ends inside {0}; upload the whole file")]
     Truncated(String),
     #[error("the file is corrupt: {0}")]
@@ -30,8 +42,8 @@ pub enum ReadError {
     Limit { what: &'static str, limit: u64 },
     #[error("`{index}` needs {}, missing from the upload; send every file in one request with `curl -F file=@A -F file=@B`", quoted(.missing))]
     MissingFile { index: String, missing: Vec<String> },
-    #[error("several files could be the checkpoint: {}; name one with `weights=FILE`", quoted(.0))]
-    Ambiguous(Vec<String>),
+    #[error("several files could be the checkpoint: {}; name a whole one with `weights=FILE`{}", quoted(.files), not_whole(.broken))]
+    Ambiguous { files: Vec<String>, broken: Vec<String> },
     #[error("none of the files is a checkpoint: {}", quoted(.0))]
     NoCheckpoint(Vec<String>),
     #[error("`weights={name}` is not one of the uploaded files: {}", quoted(.files))]
@@ -45,19 +57,30 @@ pub enum ReadError {
     Spool(#[from] std::io::Error),
 }
 
+fn not_whole(broken: &[String]) -> String {
+    if broken.is_empty() { String::new() } else { format!(". Damaged, or only a part of a model: {}", quoted(broken)) }
+}
+
 impl ReadError {
+    /// The fault itself, without the name of its file.
+    pub fn cause(&self) -> &Self {
+        if let Self::InFile { source, .. } = self { source } else { self }
+    }
+
     pub fn code(&self) -> &'static str {
         match self {
             Self::Empty => "empty_upload",
             Self::LfsPointer => "lfs_pointer",
             Self::NotACheckpoint(_) | Self::Unrecognized | Self::NoCheckpoint(_) => "not_a_checkpoint",
-            Self::Unsupported(_) => "unsupported_format",
+            Self::Foreign(foreign) => foreign.code,
+            Self::Unsupported(_) | Self::Wrapped(_) | Self::SeveralSaves => "unsupported_format",
+            Self::Part { .. } => "incomplete_weights",
             Self::Truncated(_) => "truncated",
             Self::Corrupt(_) | Self::StorageTooShort { .. } => "corrupt",
             Self::Checksum(_) => "checksum_mismatch",
             Self::Limit { .. } => "limit_exceeded",
             Self::MissingFile { .. } => "missing_file",
-            Self::Ambiguous(_) => "ambiguous_checkpoint",
+            Self::Ambiguous { .. } => "ambiguous_checkpoint",
             Self::NoSuchFile { .. } => "unknown_file",
             Self::InFile { source, .. } | Self::InEntry { source, .. } => source.code(),
             Self::Spool(_) => "spool_failed",

@@ -1,8 +1,9 @@
-//! Reads HDF5, as Chainer's `save_hdf5` writes it. Datasets are decoded into the scratch file a few rows at a time.
+//! Reads HDF5, as Keras and Chainer write it. Datasets are decoded into the scratch file a few rows at a time.
 
 use hdf5_pure::{DType, Dataset, Datatype, DatatypeByteOrder, File, Group, Layout, ReadSeekSource};
 
 use super::arrays::{self, Arrays, Writer};
+use super::detect::check_end;
 use super::error::{ReadError, Result, corrupt, within};
 use super::reading::Reading;
 use super::{Region, limits};
@@ -22,10 +23,36 @@ fn broken(error: impl std::fmt::Display) -> ReadError {
 }
 
 pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
+    let found = datasets(file, reading)?;
+    arrange(found, reading)
+}
+
+pub(super) fn arrange(found: Arrays, reading: &mut Reading) -> Result<Value> {
+    let (writer, root) = arrays::arrange(found, reading);
+    reading.finish(if writer == Writer::Chainer { "chainer-hdf5" } else { "hdf5" }, root)
+}
+
+/// Keras names its shards `NAME_00000.weights.h5` and so on, as a callback may name its epochs, which count from 1.
+/// Only the first shard has the model's own `vars`.
+fn check_whole(name: &str, root: &Group) -> Result<()> {
+    let numbered = name.strip_suffix(".weights.h5").and_then(|stem| stem.rsplit_once('_'));
+    match numbered.filter(|(_, number)| number.len() == 5 && number.parse::<u32>().is_ok()) {
+        Some((_, number)) if number == "00000" || root.group("vars").is_err() => Err(ReadError::Part {
+            what: "one shard of a Keras model".into(),
+            remedy: "send all the shards together with their `.weights.json`",
+        }),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn datasets(file: &Region, reading: &mut Reading) -> Result<Arrays> {
     let source = File::from_source(ReadSeekSource::new(file.reader()).map_err(broken)?).map_err(broken)?;
-    if source.superblock().eof_address > file.len() {
+    let end = source.superblock().eof_address;
+    if end > file.len() {
         return Err(ReadError::Truncated("the HDF5 data".into()));
     }
+    check_end(&file.after(end), reading)?;
+    check_whole(reading.name, &source.root())?;
     // Links can form cycles; an honest file has no more objects than it has room to describe.
     let mut walk = Walk {
         reading,
@@ -34,8 +61,7 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
         objects_left: limits::TENSORS.min(file.len() / 16),
     };
     walk.group(&source.root(), "", 0)?;
-    let (writer, root) = arrays::arrange(walk.found, reading);
-    reading.finish(if writer == Writer::Chainer { "chainer-hdf5" } else { "hdf5" }, root)
+    Ok(walk.found)
 }
 
 struct Walk<'a, 'r> {
@@ -127,6 +153,12 @@ fn element(dataset: &Dataset) -> Result<Option<(Dtype, bool)>> {
                 (2, 5, 15) | (4, 8, 127) | (8, 11, 1023) => ('f', size, byte_order),
                 _ => return Ok(None),
             }
+        }
+        // Keras writes bfloat16 as opaque pairs of bytes, and names the type in an attribute.
+        Datatype::Opaque { size: 2, .. } => {
+            let attributes = dataset.attrs().map_err(broken)?;
+            let named = attributes.get("dtype").and_then(|dtype| dtype.as_str());
+            return Ok((named == Some("bfloat16")).then_some((Dtype::BF16, false)));
         }
         Datatype::Enumeration { size: 1, members, .. }
             if members.iter().map(|member| member.name.as_str()).eq(["FALSE", "TRUE"]) =>

@@ -8,16 +8,18 @@ mod arrays;
 mod detect;
 mod error;
 mod forecast;
+mod foreign;
 mod hdf5;
 mod holes;
 pub mod limits;
 mod npz;
 mod paddle;
+mod parts;
 mod pickle;
 mod reading;
 mod region;
 mod safetensors;
-mod sharded;
+mod shards;
 mod tensorflow;
 #[cfg(test)]
 mod tests;
@@ -28,12 +30,13 @@ mod zip;
 
 pub use error::ReadError;
 pub use forecast::{FORECAST_BYTES, Forecast, Recent};
-pub use reading::{Checkpoint, Storage};
+pub use foreign::Foreign;
+pub use reading::{Checkpoint, Storage, sibling};
 pub use region::{Region, Scratch};
-pub use upload::{Opened, Upload, UploadedFile};
+pub use upload::{Save, Upload, UploadedFile};
 
 /// The names of the formats that are read.
-pub const FORMATS: [&str; 16] = [
+pub const FORMATS: [&str; 17] = [
     "torch-zip",
     "torch-legacy",
     "torchscript",
@@ -47,6 +50,7 @@ pub const FORMATS: [&str; 16] = [
     "chainer-hdf5",
     "npz",
     "hdf5",
+    "hdf5-sharded",
     "paddle-pickle",
     "paddle-tar",
     "pickle",

@@ -2,6 +2,7 @@
 
 use super::Region;
 use super::arrays::{self, Writer};
+use super::detect::check_end;
 use super::error::{ReadError, Result, corrupt, within};
 use super::pickle::{Converter, Pickle};
 use super::reading::Reading;
@@ -51,6 +52,7 @@ fn array(name: &str, file: &Region, reading: &mut Reading) -> Result<Value> {
     match (arrays::view(&code, shape.clone()), code.trim_start_matches(['<', '>', '|', '='])) {
         (Some(view), _) => {
             let region = data.slice(0, view.len(), &what)?;
+            check_end(&data.after(view.len()), reading)?;
             reading.array(name, region, if fortran { view.column_major() } else { view })
         }
         // An array of objects is a pickle. Chainer writes None for a parameter that has no shape yet.

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use prost::Message;
 
+use super::detect::check_end;
 use super::error::{ReadError, Result, corrupt, within};
 use super::pickle::{Converter, Item, Node, Pickle};
 use super::reading::Reading;
 use super::torch::TorchFile;
-use super::{Region, limits};
+use super::{Foreign, Region, limits};
 use crate::tensor::{BLOCK, Dtype, Kind, Opaque, Value, View, quoted, steps};
 
 const INTERNAL_NAMES: &str = "StructuredToParameterName@@";
@@ -18,6 +19,7 @@ const SPLIT_PARAMETERS: &str = "UnpackBigParamInfor@@";
 
 pub(super) fn read_pickle(file: &Region, reading: &mut Reading) -> Result<Value> {
     let pickle = Pickle::parse(file)?;
+    check_end(&file.after(pickle.len), reading)?;
     let is_mark = |(index, node): (usize, &Node)| match node {
         Node::Call(call) => matches!(pickle.callee(call).0, "builtins.tuple" | "builtins.eval"),
         _ => {
@@ -45,7 +47,7 @@ fn rejoin(root: &Value, reading: &mut Reading) -> Result<Value> {
     for (name, record) in root.get(SPLIT_PARAMETERS).map(Value::entries).unwrap_or_default() {
         let invalid = || corrupt(format!("the pieces of the split parameter `{name}` do not fit together"));
         let field = |key| record.get(key).map(|list| list.entries().iter().map(|(_, item)| item)).ok_or_else(invalid);
-        let size = |size: &Value| if let Value::Int(size) = size { u64::try_from(*size).ok() } else { None };
+        let size = |size: &Value| u64::try_from(size.int()?).ok();
         let shape: Vec<u64> = field("OriginShape")?.map(size).collect::<Option<_>>().ok_or_else(invalid)?;
         let piece = |key: &Value| match entries.get_mut(key.text()?)?.take()? {
             Value::Tensor(view) if view.is_plain() => Some(view),
@@ -83,6 +85,9 @@ struct ParameterConfig {
 
 pub(super) fn read_tar(file: &Region, reading: &mut Reading) -> Result<Value> {
     let members = members(file)?;
+    if let Some(foreign) = Foreign::of_tar(members.keys()) {
+        return Err(ReadError::Foreign(foreign));
+    }
     if ["storages", "tensors", "pickle"].iter().all(|name| members.contains_key(*name)) {
         return Err(ReadError::Unsupported(
             "this is the tar format of PyTorch 0.1, which is not read; load it with PyTorch and save it again".into(),
@@ -99,6 +104,8 @@ pub(super) fn read_tar(file: &Region, reading: &mut Reading) -> Result<Value> {
     if let Some(name) = configs.keys().find(|name| !members.contains_key(**name)) {
         return Err(corrupt(format!("parameter `{name}` has no values")));
     }
+    let end = members.values().filter_map(|member| Some(member.offset_in(file)? + member.len())).max();
+    check_end(&file.after(end.unwrap_or(0)), reading)?;
     let mut entries = Vec::new();
     for (name, member) in members.iter().filter(|(name, _)| !name.ends_with(".protobuf")) {
         let what = format!("parameter `{name}`");

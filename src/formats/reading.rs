@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::error::{ReadError, Result, within};
 use super::{Region, Scratch, UploadedFile, limits};
-use crate::tensor::{Dtype, Value, View, Warning};
+use crate::tensor::{Dtype, Mark, Marks, Value, View, Warning, split_path};
 
 /// A run of bytes that tensors are views on.
 #[derive(Debug, Clone)]
@@ -27,8 +27,13 @@ impl Storage {
 /// A file, read.
 #[derive(Debug, Default)]
 pub struct Checkpoint {
+    /// The name of the file, or of the index of its shards.
+    pub name: String,
     pub format: String,
     pub root: Value,
+    pub marks: Marks,
+    /// Tensors that the file holds outside the tree, such as a pickled module's plain attributes.
+    pub unlisted: Vec<String>,
     pub storages: Vec<Storage>,
     /// Where the format itself says that the weights are.
     pub weights_key: Option<String>,
@@ -90,9 +95,8 @@ impl<'a> Reading<'a> {
 
     /// Files that the one being read names, relative to its own folder.
     pub fn siblings(&mut self, names: &[String]) -> Result<Vec<&'a UploadedFile>> {
-        let folder = self.name.rsplit_once('/').map_or(String::new(), |(folder, _)| format!("{folder}/"));
         let (mut found, mut missing) = (Vec::new(), Vec::new());
-        for name in names.iter().map(|name| format!("{folder}{}", name.trim_start_matches("./"))) {
+        for name in names.iter().map(|name| sibling(self.name, name)) {
             match self.files.iter().position(|file| file.name == name) {
                 Some(index) => {
                     self.found.files.insert(index);
@@ -104,10 +108,23 @@ impl<'a> Reading<'a> {
         if missing.is_empty() { Ok(found) } else { Err(ReadError::MissingFile { index: self.name.into(), missing }) }
     }
 
+    pub fn mark(&mut self, value: &Value, mark: Mark) {
+        self.found.marks.extend(value.view().map(|view| (view.clone(), mark)));
+    }
+
+    pub fn warn(&mut self, code: &str, message: impl Into<String>) {
+        self.found.warnings.push(Warning::new(code, message));
+    }
+
     pub fn finish(&mut self, format: &str, root: Value) -> Result<Value> {
         self.found.format = format.into();
         Ok(root)
     }
+}
+
+/// The path of the file that `of` calls `name`.
+pub fn sibling(of: &str, name: &str) -> String {
+    format!("{}{}", split_path(of).0, name.trim_start_matches("./"))
 }
 
 impl Checkpoint {

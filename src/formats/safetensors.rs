@@ -6,6 +6,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Error, MapAccess, Visitor};
 
+use super::detect::check_end;
 use super::error::{ReadError, Result, corrupt, within};
 use super::reading::Reading;
 use super::{Region, limits};
@@ -78,6 +79,7 @@ fn tensors(mut header: Header, data: &Region, reading: &mut Reading) -> Result<V
         entries.push((name, value));
     }
     if position != data.len() {
+        check_end(&data.after(position), reading)?;
         return Err(corrupt(format!("{} bytes follow the last tensor", data.len() - position)));
     }
     reading.found.metadata.append(&mut header.metadata);

@@ -1,12 +1,13 @@
-//! Finds the checkpoint among the files of an upload, and reads it.
+//! The files of an upload, gathered into the saves that they belong to.
+
+use std::collections::{HashMap, HashSet};
 
 use super::detect::Container;
 use super::error::{ReadError, Result, within};
 use super::reading::Reading;
-use super::{Checkpoint, Region, Scratch, Storage, limits, tensorflow};
-use crate::tensor::{Digest, Warning};
-
-const USUAL_NAMES: [&str; 3] = ["model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"];
+use super::shards::{self, Numbered};
+use super::{Checkpoint, Region, Scratch, limits, parts, tensorflow};
+use crate::tensor::Digest;
 
 #[derive(Debug, Clone)]
 pub struct UploadedFile {
@@ -20,10 +21,44 @@ pub struct Upload {
     pub files: Vec<UploadedFile>,
 }
 
-pub struct Opened {
-    pub checkpoint: Checkpoint,
-    /// Where tensors lie in the other files, such as an optimizer's state. It only guides how they are cut.
-    pub side_storages: Vec<Storage>,
+/// What one call to save wrote: a file, a set of shards, or a TensorFlow index with its data.
+pub struct Save {
+    /// Indices of the upload's files. The first is the one to read, and leads to the others.
+    pub files: Vec<usize>,
+    container: Option<Container>,
+}
+
+impl Save {
+    pub fn is_shard_index(&self) -> bool {
+        self.container == Some(Container::ShardIndex)
+    }
+
+    /// Whether its tensors lie in its files as they are, so that those can be cut along them.
+    pub fn is_in_place(&self) -> bool {
+        use Container::{Safetensors, ShardIndex, TorchLegacy, Zip};
+        matches!(self.container, Some(Zip | TorchLegacy | Safetensors | ShardIndex))
+    }
+
+    /// Whether a save that gave this error may hold weights that are not read, as an export or an archive does.
+    pub fn may_hold_weights(&self, error: &ReadError) -> bool {
+        match error.cause() {
+            ReadError::Foreign(foreign) => foreign.holds_weights,
+            ReadError::Unsupported(_) | ReadError::Wrapped(_) => true,
+            _ => self.is_broken_checkpoint(error),
+        }
+    }
+
+    /// Whether a save that gave this error is a checkpoint nonetheless, and not some other kind of file.
+    pub fn is_broken_checkpoint(&self, error: &ReadError) -> bool {
+        match error.cause() {
+            ReadError::LfsPointer | ReadError::Part { .. } | ReadError::SeveralSaves => true,
+            ReadError::MissingFile { .. } => true,
+            ReadError::Unsupported(_) => matches!(self.container, Some(Container::Table | Container::Hdf5)),
+            ReadError::Empty | ReadError::NotACheckpoint(_) | ReadError::Unrecognized => false,
+            ReadError::Foreign(_) | ReadError::Wrapped(_) => false,
+            _ => self.container.is_some() || self.files.len() > 1,
+        }
+    }
 }
 
 impl Upload {
@@ -31,7 +66,13 @@ impl Upload {
         self.files.iter().map(|file| file.region.len()).sum()
     }
 
-    pub fn open(&self, weights: Option<&str>, scratch: &Scratch) -> Result<Opened> {
+    pub fn file(&self, name: &str) -> Option<&UploadedFile> {
+        self.files.iter().find(|file| file.name == name)
+    }
+
+    /// Every file is in a save. Only a shard that two indexes list is in more than one.
+    pub fn saves(&self) -> Result<Vec<Save>> {
+        let positions: HashMap<&str, usize> = self.files.iter().map(|file| file.name.as_str()).zip(0..).collect();
         let mut containers = Vec::new();
         for file in &self.files {
             match Container::detect(&file.region) {
@@ -39,124 +80,67 @@ impl Upload {
                 detected => containers.push(detected.ok()),
             }
         }
-        let mut checkpoint = match self.named(weights, &containers)? {
-            Some(index) => self.read(index, scratch)?,
-            None => self.only_checkpoint(&containers, scratch)?,
-        };
-        let in_place = |index: &usize| {
-            matches!(containers[*index], Some(Container::Zip | Container::TorchLegacy | Container::Safetensors))
-        };
-        let side_files = (0..self.files.len()).filter(|index| !checkpoint.files.contains(index)).filter(in_place);
-        let mut side_storages = Vec::new();
-        for index in side_files.collect::<Vec<_>>() {
-            match self.read(index, scratch) {
-                Ok(side) => side_storages.extend(side.storages),
-                Err(ReadError::InFile { name, source }) if matches!(*source, ReadError::Truncated(_)) => {
-                    let message = format!("the side file `{name}` seems to be cut short; it is stored as it came");
-                    checkpoint.warnings.push(Warning::new("side_file_truncated", message));
-                }
-                Err(_) => {}
+        let numbered_set = |index: usize| Numbered::of(&self.files[index].name).map(|shard| shard.set());
+        let mut saves = Vec::new();
+        for (index, file) in self.files.iter().enumerate() {
+            if containers[index] == Some(Container::ShardIndex) {
+                let listed = shards::listed(&file.name, &file.region)?;
+                let listed: HashSet<usize> = listed.iter().filter_map(|name| positions.get(&**name).copied()).collect();
+                let sets: HashSet<_> = listed.iter().filter_map(|&shard| numbered_set(shard)).collect();
+                let belongs = |other: &usize| {
+                    listed.contains(other) || numbered_set(*other).is_some_and(|set| sets.contains(&set))
+                };
+                let files = [index].into_iter().chain((0..self.files.len()).filter(belongs)).collect();
+                saves.push(Save { files, container: containers[index] });
             }
         }
-        Ok(Opened { side_storages, checkpoint })
+        let indexed: HashSet<usize> = saves.iter().flat_map(|save| save.files.iter().copied()).collect();
+        let mut first_of_set = HashMap::new();
+        let mut by_first = indexmap::IndexMap::<usize, Vec<usize>>::new();
+        for index in (0..self.files.len()).filter(|index| !indexed.contains(index)) {
+            let first = match (tensorflow::index_of(&self.files[index].name), numbered_set(index)) {
+                (Some(name), _) => positions.get(name.as_str()).copied().unwrap_or(index),
+                (None, Some(set)) => *first_of_set.entry(set).or_insert(index),
+                (None, None) => index,
+            };
+            by_first.entry(first).or_insert_with(|| vec![first]).extend((first != index).then_some(index));
+        }
+        saves.extend(by_first.into_iter().map(|(first, files)| Save { files, container: containers[first] }));
+        Ok(saves)
     }
 
-    fn names(&self, indices: impl IntoIterator<Item = usize>) -> Vec<String> {
-        indices.into_iter().map(|index| self.files[index].name.clone()).collect()
+    pub fn name(&self, save: &Save) -> &str {
+        &self.files[save.files[0]].name
     }
 
-    /// The checkpoint, where names alone settle it.
-    fn named(&self, weights: Option<&str>, containers: &[Option<Container>]) -> Result<Option<usize>> {
-        let position = |name: &str| self.files.iter().position(|file| file.name == name);
-        if let Some(name) = weights {
-            let missing = || ReadError::NoSuchFile { name: name.into(), files: self.names(0..self.files.len()) };
-            return position(name).or(position(&format!("{name}.index"))).ok_or_else(missing).map(Some);
-        }
-        let indexes: Vec<usize> =
-            (0..containers.len()).filter(|&i| containers[i] == Some(Container::ShardIndex)).collect();
-        let usual_index = USUAL_NAMES.iter().find_map(|name| position(&format!("{name}.index.json")));
-        Ok(match indexes[..] {
-            _ if self.files.len() == 1 => Some(0),
-            _ if usual_index.is_some() => usual_index,
-            [index] => Some(index),
-            [] => USUAL_NAMES.into_iter().find_map(position),
-            _ => return Err(ReadError::Ambiguous(self.names(indexes))),
-        })
+    /// Reads a save, unless it is only a part of a model.
+    pub fn read(&self, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+        let named = |error: ReadError| if self.files.len() > 1 { error.in_file(self.name(save)) } else { error };
+        self.read_unnamed(save, scratch).map_err(named)
     }
 
-    /// A damaged checkpoint still counts as one, so that a healthy neighbour is never published in its place.
-    fn only_checkpoint(&self, containers: &[Option<Container>], scratch: &Scratch) -> Result<Checkpoint> {
-        let mut candidates = Vec::new();
-        for (index, file) in
-            self.files.iter().enumerate().filter(|(_, file)| tensorflow::index_of(&file.name).is_none())
-        {
-            match self.read(index, scratch) {
-                Ok(found) if found.root.tensors() == 0 => {}
-                Err(ReadError::InFile { source, .. }) if !is_damaged_checkpoint(&source, containers[index]) => {}
-                Err(ReadError::Spool(error)) => return Err(error.into()),
-                outcome => {
-                    let is_optimizer = outcome.as_ref().is_ok_and(|found| {
-                        found.root.get("param_groups").is_some()
-                            || matches!(found.root.entries(), [(key, _)] if &**key == "optimizer")
-                    });
-                    candidates.push((index, is_optimizer || is_training_file(&file.name), outcome));
-                }
-            }
+    fn read_unnamed(&self, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+        let UploadedFile { name, region, .. } = &self.files[save.files[0]];
+        if let Some(index) = tensorflow::index_of(name) {
+            return Err(ReadError::MissingFile { index: name.clone(), missing: vec![index] });
         }
-        if candidates.iter().any(|(_, training, _)| !training) {
-            candidates.retain(|(_, training, _)| !training);
+        let has_data = save.files.iter().any(|&index| tensorflow::index_of(&self.files[index].name).is_some());
+        if has_data && save.container.is_none() {
+            return Err(ReadError::Corrupt("it is not a whole TensorFlow index, and may be truncated".into()));
         }
-        if candidates.len() > 1 {
-            return Err(ReadError::Ambiguous(self.names(candidates.iter().map(|(index, ..)| *index))));
+        if save.container.is_some() || name.ends_with(".distcp") {
+            parts::check_name(name, &self.files)?;
         }
-        candidates.pop().map(|(.., outcome)| outcome).unwrap_or_else(|| {
-            Err(self
-                .files
-                .iter()
-                .find_map(|file| self.lacks_index(file))
-                .unwrap_or(ReadError::NoCheckpoint(self.names(0..self.files.len()))))
-        })
-    }
-
-    fn lacks_index(&self, file: &UploadedFile) -> Option<ReadError> {
-        let index = tensorflow::index_of(&file.name)?;
-        match self.files.iter().find(|other| other.name == index) {
-            Some(index) => Some(corrupt_index(&index.name)),
-            None => Some(ReadError::MissingFile { index: file.name.clone(), missing: vec![index] }),
-        }
-    }
-
-    fn read(&self, index: usize, scratch: &Scratch) -> Result<Checkpoint> {
-        let file = &self.files[index];
-        let found = Checkpoint { files: [index].into(), ..Checkpoint::default() };
-        let mut reading = Reading { found, scratch, name: &file.name, files: &self.files };
-        let root = Container::detect(&file.region)
-            .map_err(|error| self.lacks_index(file).unwrap_or(error))
-            .and_then(|container| container.read(&file.region, &mut reading))
-            .map_err(|error| if self.files.len() > 1 { error.in_file(&file.name) } else { error })?;
+        let found = Checkpoint { name: name.clone(), files: [save.files[0]].into(), ..Checkpoint::default() };
+        let mut reading = Reading { found, scratch, name, files: &self.files };
+        let container = Container::detect(region)?;
+        let root = match Numbered::of(name).filter(|_| !save.is_shard_index()) {
+            Some(shard) if shard.is_one_of_several() => shards::read_numbered(&shard, &mut reading)?,
+            _ => container.read(region, &mut reading)?,
+        };
         within(root.tensors(), limits::TENSORS, "the number of tensors")?;
-        Ok(Checkpoint { root, ..reading.found })
+        let mut checkpoint = Checkpoint { root, ..reading.found };
+        parts::check_contents(&mut checkpoint, &self.files)?;
+        Ok(checkpoint)
     }
-}
-
-fn corrupt_index(name: &str) -> ReadError {
-    ReadError::Corrupt("it is not a whole TensorFlow index, and may be truncated".into()).in_file(name)
-}
-
-fn is_damaged_checkpoint(error: &ReadError, container: Option<Container>) -> bool {
-    match error {
-        ReadError::LfsPointer => true,
-        ReadError::Unsupported(_) => container == Some(Container::Table),
-        ReadError::Empty | ReadError::NotACheckpoint(_) | ReadError::Unrecognized => false,
-        _ => container.is_some(),
-    }
-}
-
-/// The names under which training loops save everything but the model.
-fn is_training_file(name: &str) -> bool {
-    let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
-    ["optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args"]
-        .iter()
-        .any(|word| name.starts_with(word))
-        || name.ends_with(".pdopt")
 }

@@ -11,6 +11,8 @@ use super::{Region, Scratch, limits};
 
 pub(super) struct Archive {
     entries: IndexMap<String, Entry>,
+    /// Where it ends in its file.
+    pub end: u64,
 }
 
 pub(super) struct Entry {
@@ -33,6 +35,11 @@ impl Archive {
         let mut archive = zip::ZipArchive::new(BufReader::with_capacity(512, file.reader())).map_err(broken)?;
         within(archive.len() as u64, 2 * limits::TENSORS, "the number of zip entries")?;
         let (mut entries, mut inflated) = (IndexMap::new(), 0u64);
+        // The library finds the last of several archives, or the first if they are laid out alike.
+        if archive.offset() > 0 {
+            return Err(ReadError::SeveralSaves);
+        }
+        let directory = archive.central_directory_start();
         for index in 0..archive.len() {
             let entry = archive.by_index_raw(index).map_err(broken)?;
             let name = String::from_utf8_lossy(entry.name_raw()).replace('\\', "/");
@@ -61,7 +68,7 @@ impl Archive {
             return Err(corrupt("zip entries overlap"));
         }
         scratch.expect(inflated)?;
-        Ok(Self { entries })
+        Ok(Self { entries, end: end(file, directory)? })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -70,6 +77,27 @@ impl Archive {
 
     pub fn get(&self, name: &str) -> Option<&Entry> {
         self.entries.get(name)
+    }
+}
+
+/// Steps over the records from the start of the directory to the one that ends the archive.
+fn end(file: &Region, directory: u64) -> Result<u64> {
+    let mut records = BufReader::new(file.after(directory).reader());
+    let mut position = directory;
+    loop {
+        let mut record = Vec::new();
+        records.by_ref().take(46).read_to_end(&mut record)?;
+        let length = |at: usize| record.get(at..at + 2).map_or(0, |le| u64::from(le[0]) | u64::from(le[1]) << 8);
+        let len = match record.get(..4) {
+            Some(b"PK\x01\x02") => 46 + length(28) + length(30) + length(32),
+            Some(b"PK\x05\x05") => 6 + length(4),
+            Some(b"PK\x06\x06") => 12 + length(4),
+            Some(b"PK\x06\x07") => 20,
+            Some(b"PK\x05\x06") => return Ok(position + 22 + length(20)),
+            _ => return Err(corrupt("its zip directory has no end")),
+        };
+        position += len;
+        records.seek_relative(len as i64 - record.len() as i64)?;
     }
 }
 

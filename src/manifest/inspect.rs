@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::facts::{Facts, bounded_json};
+use super::provenance::{Beside, bounded_json, provenance};
 use super::scan::{Scans, Spooled, cut, scan};
-use super::{Item, Manifest};
-use crate::catalog::{FileInfo, Label, Normalization, Summary};
+use super::{Item, Manifest, Scores, config};
+use crate::catalog::{FileInfo, Normalization, Provenance, Summary};
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::formats::{self, Checkpoint, Opened, ReadError, Region, Scratch, Upload, limits};
-use crate::normalize::{self, Flattened, Naming};
+use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, limits};
+use crate::normalize::{self, Flattened, Naming, Selection};
 use crate::stopwatch::Stopwatch;
-use crate::tensor::{Digest, Opaque, Real, Value, View, Warning, quoted};
+use crate::tensor::{Digest, Opaque, Value, View, Warning, quoted};
 
 /// How to read an upload.
 #[derive(Debug, Clone, Default)]
@@ -26,8 +26,7 @@ pub struct Reading {
 pub struct Inspection {
     pub manifest: Manifest,
     pub summary: Summary,
-    pub step: Option<i64>,
-    pub metrics: BTreeMap<Label, Real>,
+    pub scores: Scores,
     /// Every chunk. Those of one storage are consecutive and in order.
     pub chunks: Vec<Spooled>,
     /// The storages that tensors are views on.
@@ -38,13 +37,14 @@ pub struct Inspection {
 pub(super) struct Outline {
     pub manifest: Manifest,
     pub views: Vec<View>,
-    facts: Facts,
     stripped: BTreeMap<String, u64>,
     warnings: Vec<Warning>,
 }
 
 struct Structure {
     outline: Outline,
+    scores: Scores,
+    provenance: Provenance,
     storages: Vec<formats::Storage>,
     chunks: Vec<Spooled>,
     format: String,
@@ -62,20 +62,15 @@ pub async fn inspect(
         .iter()
         .map(|file| FileInfo { name: file.name.clone(), size: file.region.len(), sha256: file.sha256 })
         .collect();
-    let Structure { outline: Outline { mut manifest, views, facts, stripped, warnings }, storages, chunks, format } =
+    let Structure { outline, scores, provenance, storages, chunks, format } =
         cpu::run(move || structure(&upload, reading, &spool)).await?;
+    let Outline { mut manifest, views, stripped, mut warnings } = outline;
     stopwatch.lap("parse");
     let chunks = scan(&storages, views, chunks, scans, &mut manifest).await?;
     let summarize = move || {
-        let mut warnings = warnings;
-        let broken: Vec<&str> = manifest
-            .dense()
-            .filter(|(.., tensor)| tensor.stats.nan + tensor.stats.inf > 0)
-            .map(|(name, ..)| name)
-            .collect();
+        let broken = quoted(manifest.non_finite());
         if !broken.is_empty() {
-            warnings
-                .push(Warning::new("non_finite", format!("there are NaN or infinite values in {}", quoted(broken))));
+            warnings.push(Warning::new("non_finite", format!("there are NaN or infinite values in {broken}")));
         }
         let normalization = Normalization { stripped, ties: manifest.ties(), cast: None };
         let summary = Summary {
@@ -84,11 +79,11 @@ pub async fn inspect(
             original_kept: true,
             weights: manifest.weights_info(),
             normalization,
-            provenance: facts.provenance,
+            provenance,
             warnings,
         };
         let regions = storages.into_iter().map(|storage| storage.region).collect();
-        Inspection { manifest, summary, step: facts.step, metrics: facts.metrics, chunks, regions }
+        Inspection { manifest, summary, scores, chunks, regions }
     };
     let inspection = cpu::run(summarize).await;
     stopwatch.lap("scan");
@@ -97,28 +92,39 @@ pub async fn inspect(
 
 fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Result<Structure> {
     let limit = limits::expansion(upload.size());
-    let Opened { mut checkpoint, side_storages } =
-        upload.open(reading.weights.as_deref(), &Scratch::new(spool, limit)?)?;
-    let mut outline = outline(&mut checkpoint, reading, limit)?;
-    let Outline { manifest, views, .. } = &mut outline;
+    let opened = normalize::open(upload, reading.weights.as_deref(), &Scratch::new(spool, limit)?)?;
+    let checkpoint = &opened.checkpoint;
+    let flat = Flattened::of(&checkpoint.root)?;
+    let selection = normalize::select(checkpoint, &flat, reading.key.as_deref())?;
+    let beside = Beside::of(checkpoint, &flat, &selection);
+    let scores = Scores::of(upload, &opened, &beside, selection.key.as_deref())?;
+    let provenance = provenance(checkpoint, &beside, &flat, &selection);
+
+    let mut outline = outline(checkpoint, &flat, selection, reading.naming, limit)?;
+    let Outline { manifest, views, warnings, .. } = &mut outline;
+    warnings.extend(config::check_layers(upload, &checkpoint.name, &manifest.weights)?);
+    warnings.extend(scores.warning());
     manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
-    let mut storages = checkpoint.storages;
-    storages.extend(side_storages.into_iter().map(|storage| formats::Storage { crc32: None, ..storage }));
+
+    // The storages of side files only guide how those are cut.
+    let side_storages = opened.others.iter().flat_map(|other| &other.storages);
+    let side_storages = side_storages.map(|storage| formats::Storage { crc32: None, ..storage.clone() });
+    let storages: Vec<_> = checkpoint.storages.iter().cloned().chain(side_storages).collect();
     let mut used = vec![false; storages.len()];
     views.iter().for_each(|view| used[view.storage as usize] = true);
-    let chunks = cut(upload, &storages, &used, manifest, |index| !checkpoint.files.contains(&index));
-    Ok(Structure { outline, storages, chunks, format: checkpoint.format })
+    let chunks = cut(upload, &storages, &used, manifest, &opened);
+    Ok(Structure { outline, scores, provenance, storages, chunks, format: checkpoint.format.clone() })
 }
 
 /// `limit` is the most bytes that the tensors may hold.
-pub(super) fn outline(checkpoint: &mut Checkpoint, reading: Reading, limit: u64) -> Result<Outline> {
-    let root = normalize::as_group(std::mem::take(&mut checkpoint.root));
-    let flat = if root.tensors() == 0 { Flattened::default() } else { Flattened::of(&root)? };
-    let selection = normalize::select(&root, &flat, reading.key.as_deref().or(checkpoint.weights_key.as_deref()))?;
-    let facts = Facts::gather(checkpoint, &root, &flat, &selection);
-
-    let mut manifest =
-        Manifest { naming: reading.naming, metadata: checkpoint.metadata.clone(), ..Manifest::default() };
+pub(super) fn outline(
+    checkpoint: &Checkpoint,
+    flat: &Flattened,
+    selection: Selection,
+    naming: Naming,
+    limit: u64,
+) -> Result<Outline> {
+    let mut manifest = Manifest { naming, metadata: checkpoint.metadata.clone(), ..Manifest::default() };
     let (mut views, mut indices, mut listed) = (Vec::new(), HashMap::new(), 0u64);
     for (path, value) in &flat.leaves {
         let item = match value {
@@ -151,24 +157,16 @@ pub(super) fn outline(checkpoint: &mut Checkpoint, reading: Reading, limit: u64)
         .collect();
 
     let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index])?;
-    let mut warnings = [std::mem::take(&mut checkpoint.warnings), selection.warnings, renamed.warnings].concat();
-    let opaque = |uninitialized: bool| {
-        let names = weights.entries.iter().filter(
-            |weight| matches!(weight.item, Item::Opaque(kind) if (kind == Opaque::Uninitialized) == uninitialized),
-        );
-        Some(quoted(names.map(|weight| &weight.name))).filter(|names| !names.is_empty())
-    };
-    warnings.extend(opaque(false).map(|names| {
-        Warning::new(
-            "opaque_entries",
-            format!("only the original can carry {names}; other downloads must `exclude` them"),
-        )
-    }));
-    warnings.extend(opaque(true).map(|names| {
-        Warning::new("uninitialized", format!("{names} had no values yet; only npz downloads list them"))
-    }));
-    if facts.provenance.unsafe_to_load {
-        let globals = quoted(&facts.provenance.globals);
+    let mut warnings = [checkpoint.warnings.clone(), selection.warnings, renamed.warnings].concat();
+    let mut opaque = BTreeMap::<Opaque, Vec<&str>>::new();
+    for weight in &weights.entries {
+        if let Item::Opaque(kind) = weight.item {
+            opaque.entry(kind).or_default().push(&weight.name);
+        }
+    }
+    warnings.extend(opaque.into_iter().map(|(kind, names)| opaque_warning(kind, &quoted(names))));
+    if !checkpoint.globals.is_empty() {
+        let globals = quoted(&checkpoint.globals);
         let message = format!(
             "the original is unsafe for `torch.load` or `pickle.load`, which would import and call {globals}; nothing was run here, and the other download formats are safe"
         );
@@ -183,5 +181,14 @@ pub(super) fn outline(checkpoint: &mut Checkpoint, reading: Reading, limit: u64)
         unused.map(|prefix| Warning::new("strip_unused", format!("no name starts with the segment `{prefix}`"))),
     );
     manifest.weights = weights;
-    Ok(Outline { manifest, views, facts, stripped: renamed.stripped, warnings })
+    Ok(Outline { manifest, views, stripped: renamed.stripped, warnings })
+}
+
+fn opaque_warning(kind: Opaque, names: &str) -> Warning {
+    if kind == Opaque::Uninitialized {
+        return Warning::new("uninitialized", format!("{names} had no values yet; only npz downloads list them"));
+    }
+    let message =
+        format!("only the original can carry {names} ({}); other downloads must `exclude` them", kind.describe());
+    Warning::new("opaque_entries", message)
 }

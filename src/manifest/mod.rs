@@ -1,11 +1,13 @@
 //! A manifest says how to rebuild each uploaded file, and each tensor as a view on a storage. It is immutable, and
 //! freezes every choice made at publish, so better heuristics never change an old version.
 
+mod config;
 mod export;
-mod facts;
 mod inspect;
 mod preview;
+mod provenance;
 mod scan;
+mod scores;
 mod weights;
 
 use std::collections::BTreeMap;
@@ -15,6 +17,7 @@ pub use export::{Download, Output, Plan, Selected};
 pub use inspect::{Inspection, Reading, inspect};
 pub use preview::{Foreseen, Preview};
 pub use scan::{Scanned, Scans, Spooled};
+pub use scores::Scores;
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
 
@@ -62,6 +65,9 @@ pub struct File {
     pub sha256: Digest,
     /// Whether it is kept beside the checkpoint, rather than part of it.
     pub side: bool,
+    /// Whether it is a side file that holds weights of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub other_weights: bool,
     /// Its bytes in order, as a storage, an offset and a length.
     pub extents: Vec<(u32, u64, u64)>,
 }
@@ -95,10 +101,7 @@ impl Manifest {
         encoder.finish()
     }
 
-    pub fn decode(format: i64, body: &[u8]) -> io::Result<Self> {
-        if format != FORMAT {
-            return Err(io::Error::other(format!("a newer release wrote this version, in manifest format {format}")));
-        }
+    pub fn decode(body: &[u8]) -> io::Result<Self> {
         Ok(serde_json::from_slice(&zstd::decode_all(body)?)?)
     }
 

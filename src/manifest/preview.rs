@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::inspect::{Outline, outline};
 use super::{Manifest, Reading, Scanned};
 use crate::formats::{Forecast, Recent, Region, Scratch, limits};
+use crate::normalize::{Flattened, as_group, select};
 use crate::tensor::{BLOCK, Dtype};
 
 /// A reader searches this much of a file's end for a zip's directory, so chunks that near the end are not listed.
@@ -47,7 +48,11 @@ impl Preview {
     /// Nothing for a format that cannot be foreseen, or a file that will be refused.
     pub fn of(start: &Region, reading: Reading, spool: &Path) -> Option<Self> {
         let (mut checkpoint, forecast) = Forecast::of(start, &Scratch::new(spool, limits::EXPANSION_FLOOR).ok()?)?;
-        let Outline { mut manifest, views, .. } = outline(&mut checkpoint, reading, u64::MAX).ok()?;
+        checkpoint.root = as_group(checkpoint.root);
+        let flat = Flattened::of(&checkpoint.root).ok()?;
+        let selection = select(&checkpoint, &flat, reading.key.as_deref()).ok()?;
+        let Outline { mut manifest, views, .. } =
+            outline(&checkpoint, &flat, selection, reading.naming, u64::MAX).ok()?;
         let mut storages: Vec<_> = checkpoint.storages.iter().map(|storage| (storage.dtype, true)).collect();
         for view in &views {
             let storage = &checkpoint.storages[view.storage as usize];

@@ -12,6 +12,7 @@ use super::{File, Manifest, Storage, Tensor};
 use crate::buffer::Buffer;
 use crate::cpu;
 use crate::formats::{self, ReadError, Region, Upload};
+use crate::normalize::Opened;
 use crate::tensor::{BLOCK, Digest, Dtype, ReadAt, Stats, View, steps};
 
 /// A chunk that is still in the spool.
@@ -103,7 +104,7 @@ pub(super) fn cut(
     storages: &[formats::Storage],
     used: &[bool],
     manifest: &mut Manifest,
-    side: impl Fn(usize) -> bool,
+    opened: &Opened,
 ) -> Vec<Spooled> {
     let mut chunks = Vec::new();
     let mut needed = used.to_vec();
@@ -136,7 +137,13 @@ pub(super) fn cut(
             }
         }
         manifest.storages.push(Storage { len: gap_bytes, chunks: Vec::new() });
-        manifest.files.push(File { name: file.name.clone(), sha256: file.sha256, side: side(index), extents });
+        manifest.files.push(File {
+            name: file.name.clone(),
+            sha256: file.sha256,
+            side: !opened.checkpoint.files.contains(&index),
+            other_weights: opened.other_weights.contains(&index),
+            extents,
+        });
     }
     for (id, storage) in storages.iter().enumerate().filter(|(id, _)| needed[*id]) {
         manifest.storages[id].len = storage.region.len();

@@ -1,6 +1,6 @@
 //! A named set of a manifest's tensors: the version's weights, or another group of its checkpoint.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Not;
 
 use indexmap::IndexMap;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Manifest, Tensor};
 use crate::cast::{CastError, CastPlan, Recipe, Subject};
 use crate::catalog::WeightsInfo;
-use crate::normalize::{self, NormalizeError, Path, Renamed, is_master_key, norm_layers};
+use crate::normalize::{self, NormalizeError, Path, Quantized, Renamed, is_master_key, norm_layers};
 use crate::tensor::{Digest, Opaque, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -45,7 +45,8 @@ impl Manifest {
         members: Vec<(usize, Path)>,
         view: impl Fn(usize) -> &'a View,
     ) -> Result<(Weights, Renamed<Item>), NormalizeError> {
-        let mut renamed = self.naming.apply(members.into_iter().map(|(index, path)| (path, self.entries[index].1)))?;
+        let mut renamed =
+            self.naming.apply(members.into_iter().map(|(index, path)| (path, self.entries[index].1)).collect())?;
         let shape =
             |item: &Item| if let Item::Tensor(index) = item { view(*index as usize).shape.as_slice() } else { &[] };
         let norms =
@@ -55,7 +56,7 @@ impl Manifest {
         // A wrapper's record comes before that of the module inside it, which takes its place.
         let modules = self.modules.iter().filter_map(|(path, record)| {
             let start = key.as_ref().map_or(Some(0), |key| normalize::under_key(&path[..path.len() - 1], key))?;
-            Some((self.naming.module_prefix(&path[start..]), record.clone()))
+            Some((self.naming.module_prefix(&path[start..], &renamed), record.clone()))
         });
         let modules = modules.collect();
         Ok((Weights { key, entries, modules }, renamed))
@@ -77,6 +78,34 @@ impl Manifest {
             Item::Tensor(index) => Some((weight.name.as_str(), index, &self.tensors[index as usize])),
             Item::Opaque(_) => None,
         })
+    }
+
+    /// The codes and scales among a set of weights, by their index among the tensors. This is no choice made at
+    /// publish: it follows from names and dtypes, so it holds for every stored version.
+    pub fn quantized(&self, weights: &Weights) -> HashMap<u32, Quantized> {
+        let mut ids = Vec::new();
+        let mut described = Vec::new();
+        for weight in &weights.entries {
+            if let Item::Tensor(id) = weight.item {
+                let view = &self.tensors[id as usize].view;
+                ids.push(id);
+                described.push((weight.name.as_str(), view.dtype, view.shape.len()));
+            }
+        }
+        ids.into_iter().zip(normalize::quantized(&described)).filter_map(|(id, part)| Some((id, part?))).collect()
+    }
+
+    /// The version's dense weights, without codes that are packed in floats: their statistics mean nothing.
+    pub fn numeric(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let quantized = self.quantized(&self.weights);
+        let is_packed =
+            move |id, tensor: &Tensor| tensor.view.dtype.is_float() && quantized.get(&id) == Some(&Quantized::Codes);
+        self.dense().filter(move |(_, id, tensor)| !is_packed(*id, tensor)).map(|(name, _, tensor)| (name, tensor))
+    }
+
+    /// The names of the version's weights that have a NaN or an infinity.
+    pub fn non_finite(&self) -> impl Iterator<Item = &str> {
+        self.numeric().filter(|(_, tensor)| tensor.stats.nan + tensor.stats.inf > 0).map(|(name, _)| name)
     }
 
     /// The sets of names that are one tensor.
@@ -126,6 +155,14 @@ impl Manifest {
         self.opaque.filter(|_| kind != Opaque::Uninitialized).unwrap_or(Digest([0; 32]))
     }
 
+    /// Whether `cast` holds exactly what this recipe makes of the version's weights.
+    pub fn is_cast_by(&self, recipe: &Recipe, cast: &Self) -> bool {
+        let Ok(plan) = self.plan_cast(&self.weights, recipe, &[], false) else { return false };
+        let planned =
+            self.dense().map(|(name, id, tensor)| (name, tensor.identity(plan.conversions.get(&id).copied())));
+        planned.eq(cast.dense().map(|(name, _, tensor)| (name, tensor.identity(None))))
+    }
+
     /// What a cast does to a set of weights. `wanted` says which of them matter; all do if it is empty.
     pub fn plan_cast(
         &self,
@@ -135,6 +172,7 @@ impl Manifest {
         at_publish: bool,
     ) -> Result<CastPlan, CastError> {
         let master = at_publish && weights.key.as_deref().is_some_and(is_master_key);
+        let quantized = self.quantized(weights);
         let subjects = weights.entries.iter().enumerate().filter_map(|(position, weight)| {
             let Item::Tensor(id) = weight.item else { return None };
             let Tensor { view, stats, .. } = &self.tensors[id as usize];
@@ -145,6 +183,7 @@ impl Manifest {
                 dtype: view.dtype,
                 peak: stats.peak(),
                 norm: weight.norm,
+                quantized: quantized.contains_key(&id),
                 master,
                 wanted,
             })

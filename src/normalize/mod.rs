@@ -1,14 +1,26 @@
-//! Decides which tensors of a checkpoint are its weights, and what they are called. Pure: no data is read.
+//! Decides which tensors of an upload are its weights, and what they are called. No tensor's data is read.
+//!
+//! Every tensor of an upload is served, or is training state by its structure, or is named in a warning.
 
+mod complete;
+mod files;
 mod layers;
+mod left_out;
 mod names;
+mod quantized;
 mod select;
+mod state;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
+pub use files::{Opened, is_training_file, open};
 pub use layers::norm_layers;
 pub use names::{Naming, Renamed};
-pub use select::{Selection, is_master_key, select};
+pub use quantized::{Quantized, quantized};
+pub use select::{Selection, select};
+pub use state::{is_master_key, is_scalar};
 
 use crate::tensor::{Kind, Value, quoted};
 
@@ -27,10 +39,8 @@ pub enum NormalizeError {
         "`{first}` and `{second}` are different tensors, and both would be named `{name}`; set `keep_names=true`, or choose one group with `key`"
     )]
     Collision { name: String, first: String, second: String },
-    #[error(
-        "`{name}` is {what}, not the whole values; save the full state dict, for example with `torch.distributed.checkpoint.state_dict.get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))` on a model that holds real weights"
-    )]
-    Incomplete { name: String, what: &'static str },
+    #[error("`{name}` is {what}, not the whole values; {remedy}")]
+    Incomplete { name: String, what: &'static str, remedy: &'static str },
     #[error("the tensors' keys are over the limit of {MAX_NAME} bytes for one name, or of {} MiB for all", MAX_NAMES >> 20)]
     NamesTooLong,
 }
@@ -62,7 +72,9 @@ pub struct Flattened<'a> {
 impl<'a> Flattened<'a> {
     pub fn of(root: &'a Value) -> Result<Self, NormalizeError> {
         let mut flattened = Self::default();
-        flattened.visit(root, &mut Path::new())?;
+        if root.tensors() > 0 {
+            flattened.visit(root, &mut Path::new())?;
+        }
         Ok(flattened)
     }
 

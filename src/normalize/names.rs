@@ -1,8 +1,8 @@
 //! Removes the segments that wrappers such as DDP, FSDP and `torch.compile` add to names.
 //!
-//! A stored manifest names its other groups through these rules, so changing them takes a new manifest version.
+//! A stored manifest names its other groups through these rules, so a change to them is a new [`Rules`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -13,6 +13,18 @@ use super::{NormalizeError, Path};
 use crate::tensor::{Warning, quoted};
 
 const NEVER_A_USERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+const FAIRSCALE: &str = "_fpw_module";
+/// `AveragedModel`'s own buffer, beside the model that it wraps.
+const AVERAGED_COUNT: &str = "n_averaged";
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rules {
+    /// Every leading `module` goes, and nothing is known of FairScale or `AveragedModel`.
+    First,
+    #[default]
+    Second,
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Naming {
@@ -20,6 +32,12 @@ pub struct Naming {
     pub strip: Vec<String>,
     pub strip_inner: bool,
     pub keep_names: bool,
+    #[serde(default = "first_rules")]
+    pub rules: Rules,
+}
+
+fn first_rules() -> Rules {
+    Rules::First
 }
 
 pub struct Renamed<T> {
@@ -27,21 +45,43 @@ pub struct Renamed<T> {
     /// How many names lost each segment.
     pub stripped: BTreeMap<String, u64>,
     pub warnings: Vec<Warning>,
+    /// Each scope that has a child called `module`, with the number of wrappers around that.
+    wrappers: HashMap<Path, usize>,
+}
+
+/// How the names of one scope start.
+struct Starts<'a> {
+    /// The fewest and the most leading `module` segments of any name.
+    fewest: usize,
+    most: usize,
+    /// The names that have the fewest, without them.
+    beside: Vec<Vec<&'a str>>,
 }
 
 impl Naming {
     /// Names each item. Items that get one name must be equal.
-    pub fn apply<T: PartialEq>(
-        &self,
-        items: impl IntoIterator<Item = (Path, T)>,
-    ) -> Result<Renamed<T>, NormalizeError> {
+    pub fn apply<T: PartialEq>(&self, mut items: Vec<(Path, T)>) -> Result<Renamed<T>, NormalizeError> {
+        let mut renamed = Renamed {
+            named: IndexMap::new(),
+            stripped: BTreeMap::new(),
+            warnings: Vec::new(),
+            wrappers: HashMap::new(),
+        };
+        if self.rules != Rules::First && !self.keep_names {
+            let averaged = self.find_wrappers(items.iter().map(|(path, _)| path), &mut renamed);
+            let is_count = |(own, group): (&Arc<str>, &[Arc<str>])| {
+                own.ends_with(AVERAGED_COUNT)
+                    && self.sift_name(own, 0).0 == [AVERAGED_COUNT]
+                    && averaged.contains(&self.scope(group, own))
+            };
+            items.retain(|(path, _)| !path.split_last().is_some_and(is_count));
+        }
         let mut named: IndexMap<String, (Path, T)> = IndexMap::new();
-        let mut stripped: BTreeMap<String, u64> = BTreeMap::new();
         for (path, item) in items {
-            let (name, mut removed) = self.rename(&path);
+            let (name, mut removed) = self.rename(&path, &renamed.wrappers);
             removed.sort_unstable();
             removed.dedup();
-            removed.into_iter().for_each(|segment| *stripped.entry(segment.into()).or_default() += 1);
+            removed.into_iter().for_each(|segment| *renamed.stripped.entry(segment.into()).or_default() += 1);
             match named.entry(name) {
                 Entry::Vacant(slot) => drop(slot.insert((path, item))),
                 Entry::Occupied(slot) if slot.get().1 == item => {}
@@ -52,49 +92,125 @@ impl Naming {
             }
         }
         let inner: Vec<&String> = named.keys().filter(|name| name.contains(".module.")).collect();
-        let mut warnings = Vec::new();
         if !inner.is_empty() && !self.keep_names {
             let message =
                 format!("an inner `module` segment stays in {}; `strip_inner=true` removes it", quoted(inner));
-            warnings.push(Warning::new("inner_module", message));
+            renamed.warnings.push(Warning::new("inner_module", message));
         }
-        Ok(Renamed { named: named.into_iter().map(|(name, (_, item))| (name, item)).collect(), stripped, warnings })
+        renamed.named = named.into_iter().map(|(name, (_, item))| (name, item)).collect();
+        Ok(renamed)
+    }
+
+    /// A wrapper has one child, so a `module` with other submodules beside it is the model's own. Where only some
+    /// names start with it, this decides and says so. Returns the scopes that are `AveragedModel`s.
+    fn find_wrappers<'a, T>(&self, paths: impl Iterator<Item = &'a Path>, renamed: &mut Renamed<T>) -> HashSet<Path> {
+        let mut scopes = IndexMap::<Path, Starts>::new();
+        for (own, group) in paths.filter_map(|path| path.split_last()) {
+            let mut segments = self.sift_name(own, 0).0;
+            let depth = segments[..segments.len() - 1].iter().take_while(|segment| **segment == "module").count();
+            let starts = Starts { fewest: depth, most: depth, beside: Vec::new() };
+            let starts = scopes.entry(self.scope(group, own)).or_insert(starts);
+            if depth < starts.fewest {
+                starts.fewest = depth;
+                starts.beside.clear();
+            }
+            starts.most = starts.most.max(depth);
+            if depth == starts.fewest {
+                starts.beside.push(segments.split_off(depth));
+            }
+        }
+        let mut averaged = HashSet::new();
+        let mut warn = |code, message: String| {
+            if !renamed.warnings.iter().any(|warning| warning.code == code) {
+                renamed.warnings.push(Warning::new(code, message));
+            }
+        };
+        for (scope, Starts { fewest, beside, .. }) in scopes.into_iter().filter(|(_, it)| it.fewest < it.most) {
+            let others = quoted(beside.iter().map(|segments| segments.join(".")));
+            if fewest == 0 && beside == [[AVERAGED_COUNT]] {
+                averaged.insert(scope);
+                let message = "this is an `AveragedModel`: the names are those of the model inside it, without `n_averaged`; `keep_names=true` keeps both as they are";
+                warn("averaged_model", message.into());
+            } else if self.strip_inner {
+                continue;
+            } else if fewest == 0 && beside.iter().all(|segments| segments.len() == 1) {
+                warn(
+                    "partial_module",
+                    format!(
+                        "`module` was taken for a wrapper and stripped, although {others} lie outside it; `keep_names=true` keeps it"
+                    ),
+                );
+            } else {
+                renamed.wrappers.insert(scope, fewest);
+                warn(
+                    "partial_module",
+                    format!(
+                        "`module` stays as one of the model's own children, because {others} lie beside it; `strip=module` removes it"
+                    ),
+                );
+            }
+        }
+        averaged
+    }
+
+    /// The module that a name belongs to once `strip` has been applied: its group, and the prefix that it lost.
+    fn scope(&self, group: &[Arc<str>], own: &str) -> Path {
+        let lost = if self.strip.is_empty() { Vec::new() } else { self.sift_name(own, 0).1 };
+        let asked = lost.into_iter().filter(|segment| !self.is_never_a_users(segment) && *segment != "module");
+        group.iter().cloned().chain(asked.map(Arc::from)).collect()
+    }
+
+    fn is_never_a_users(&self, segment: &str) -> bool {
+        NEVER_A_USERS.contains(&segment) || (segment == FAIRSCALE && self.rules != Rules::First)
     }
 
     /// The new prefix of the submodule that the last key of `path` names in a `_metadata` record.
-    pub fn module_prefix(&self, path: &[Arc<str>]) -> String {
+    pub fn module_prefix<T>(&self, path: &[Arc<str>], renamed: &Renamed<T>) -> String {
         let mut path = path.to_vec();
         if let Some(last) = path.last_mut() {
             *last = if last.is_empty() { "_".into() } else { format!("{last}._").into() };
         }
-        self.rename(&path).0.rsplit_once('.').map_or(String::new(), |(prefix, _)| prefix.into())
+        self.rename(&path, &renamed.wrappers).0.rsplit_once('.').map_or(String::new(), |(prefix, _)| prefix.into())
     }
 
     /// The name, and the segments that it lost. The last segment always stays.
-    fn rename<'a>(&self, path: &'a [Arc<str>]) -> (String, Vec<&'a str>) {
-        let Some((own, groups)) = path.split_last().filter(|_| !self.keep_names) else {
+    fn rename<'a>(&self, path: &'a [Arc<str>], wrappers: &HashMap<Path, usize>) -> (String, Vec<&'a str>) {
+        let Some((own, group)) = path.split_last().filter(|_| !self.keep_names) else {
             return (path.join("."), Vec::new());
         };
-        let (mut kept, mut removed) = (Vec::new(), Vec::new());
-        let mut sift = |segments: Vec<&'a str>, kept: &mut Vec<&'a str>| {
-            let (start, mut rest) = (kept.len(), segments.as_slice());
-            while let Some(&segment) = rest.first() {
-                let leading = kept.len() == start;
-                let wrapper =
-                    NEVER_A_USERS.contains(&segment) || (segment == "module" && (leading || self.strip_inner));
-                let asked = self.strip.iter().map(|prefix| prefix.trim_end_matches('.').split('.').collect::<Vec<_>>());
-                let asked = asked.filter(|prefix| leading && rest.starts_with(prefix)).map(|prefix| prefix.len()).max();
-                let count = asked.unwrap_or(1);
-                if wrapper || asked.is_some() { &mut removed } else { &mut *kept }.extend(&rest[..count]);
-                rest = &rest[count..];
-            }
-        };
-        sift(groups.iter().flat_map(|key| key.split('.')).collect(), &mut kept);
-        let mut segments: Vec<&str> = own.split('.').collect();
-        let last = segments.pop();
-        sift(segments, &mut kept);
-        kept.extend(last);
+        let outer: Vec<&str> = group.iter().flat_map(|key| key.split('.')).collect();
+        let (mut kept, mut removed) = self.sift(&outer, usize::MAX);
+        let modules = if wrappers.is_empty() { None } else { wrappers.get(&self.scope(group, own)) };
+        let (inner, lost) = self.sift_name(own, modules.copied().unwrap_or(usize::MAX));
+        kept.extend(inner);
+        removed.extend(lost);
         (kept.join("."), removed)
+    }
+
+    fn sift_name<'a>(&self, name: &'a str, modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
+        let mut segments: Vec<&str> = name.split('.').collect();
+        let last = segments.pop();
+        let (mut kept, removed) = self.sift(&segments, modules);
+        kept.extend(last);
+        (kept, removed)
+    }
+
+    /// Parts segments into those that stay and those that go, among which are up to `modules` leading `module`s.
+    fn sift<'a>(&self, mut rest: &[&'a str], mut modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
+        let mut kept = Vec::new();
+        let mut removed = Vec::new();
+        while let Some(&segment) = rest.first() {
+            let leading = kept.is_empty();
+            let is_module = segment == "module" && modules > 0 && (leading || self.strip_inner);
+            modules -= usize::from(is_module);
+            let is_wrapper = is_module || self.is_never_a_users(segment);
+            let asked = self.strip.iter().map(|prefix| prefix.trim_end_matches('.').split('.').collect::<Vec<_>>());
+            let asked = asked.filter(|prefix| leading && rest.starts_with(prefix)).map(|prefix| prefix.len()).max();
+            let count = asked.unwrap_or(1);
+            if is_wrapper || asked.is_some() { &mut removed } else { &mut kept }.extend(&rest[..count]);
+            rest = &rest[count..];
+        }
+        (kept, removed)
     }
 }
 
@@ -105,18 +221,51 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
+    fn named(naming: &Naming, keys: &[&str]) -> (Vec<String>, Vec<String>) {
+        let renamed = naming.apply(keys.iter().map(|key| (vec![(*key).into()], key)).collect()).unwrap();
+        (renamed.named.into_keys().collect(), renamed.warnings.into_iter().map(|warning| warning.code).collect())
+    }
+
+    #[test]
+    fn a_module_is_a_wrapper_only_if_it_has_no_sibling() {
+        let cases: [(&[&str], &[&str], &[&str]); 6] = [
+            (&["module.module.a.w", "module.module.b.w"], &["a.w", "b.w"], &[]),
+            (&["module.w", "head.w"], &["module.w", "head.w"], &["partial_module"]),
+            (&["module._orig_mod.module.w", "module._orig_mod.head.w"], &["module.w", "head.w"], &["partial_module"]),
+            (&["module.module.w", "module.scale"], &["module.w", "scale"], &["partial_module"]),
+            (&["module.a.w", "count"], &["a.w", "count"], &["partial_module"]),
+            (&["n_averaged", "module.module.w"], &["w"], &["averaged_model"]),
+        ];
+        for (keys, names, warnings) in cases {
+            let found = named(&Naming::default(), keys);
+            assert_eq!(found.0, names);
+            assert_eq!(found.1, warnings, "{keys:?}");
+        }
+        let lightning = Naming { strip: vec!["model".into()], ..Naming::default() };
+        assert_eq!(named(&lightning, &["model.module.a.w", "criterion.w"]).0, ["a.w", "criterion.w"]);
+        let asked = Naming { strip: vec!["module".into()], ..Naming::default() };
+        assert_eq!(named(&asked, &["module.a.w", "head.w"]), (vec!["a.w".into(), "head.w".into()], vec![]));
+    }
+
+    #[test]
+    fn a_stored_manifest_keeps_the_rules_that_it_was_published_under() {
+        let stored = serde_json::from_str(r#"{"strip": [], "strip_inner": false, "keep_names": false}"#).unwrap();
+        let keys = ["module.w", "head._fpw_module.w", "n_averaged"];
+        assert_eq!(named(&stored, &keys).0, ["w", "head._fpw_module.w", "n_averaged"]);
+    }
+
     proptest! {
         #![proptest_config(seeded(500))]
 
         #[test]
         fn a_second_pass_changes_nothing(
-            path in prop::collection::vec("((module|_orig_mod|model|submodule|x)\\.){0,3}(module|w)", 1..4),
+            keys in prop::collection::vec("((module|_orig_mod|model|submodule)\\.){0,3}", 1..4),
             strip_inner: bool,
         ) {
-            let naming = Naming { strip: vec!["model".into()], strip_inner, keep_names: false };
-            let path: Path = path.into_iter().map(Into::into).collect();
-            let once = naming.rename(&path).0;
-            prop_assert_eq!(naming.rename(&[once.as_str().into()]).0, once);
+            let naming = Naming { strip: vec!["model".into()], strip_inner, ..Naming::default() };
+            let keys: Vec<String> = keys.iter().enumerate().map(|(layer, key)| format!("{key}{layer}.w")).collect();
+            let once = named(&naming, &Vec::from_iter(keys.iter().map(String::as_str))).0;
+            prop_assert_eq!(&named(&naming, &Vec::from_iter(once.iter().map(String::as_str))).0, &once);
         }
     }
 }

@@ -1,10 +1,12 @@
 //! The rules that find the weights inside a training checkpoint.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Flattened, NormalizeError, Path, members, top_keys, under_key};
-use crate::tensor::{Group, Kind, Opaque, Value, Warning, quoted};
+use super::left_out::left_out;
+use super::state::{is_optimizer, is_scalar, is_set_aside};
+use super::{Flattened, NormalizeError, Path, complete, members, top_keys};
+use crate::formats::Checkpoint;
+use crate::tensor::{Group, Kind, Marks, Opaque, Value, Warning};
 
 const WRAPPERS: [&str; 9] =
     ["state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "weights", "params"];
@@ -17,93 +19,44 @@ pub struct Selection {
     pub warnings: Vec<Warning>,
 }
 
-pub fn is_master_key(key: &str) -> bool {
-    let key = key.to_lowercase().replace([' ', '-'], "_");
-    key.split('.').any(|key| {
-        ["master_param", "master_weight", "fp32_from_fp16", "fp32_groups"].iter().any(|word| key.contains(word))
-            || matches!(key, "master" | "masters")
-    })
-}
-
-fn is_training_key(key: &str) -> bool {
-    let lower = key.to_lowercase();
-    ["optim", "sched", "scaler", "rng"].iter().any(|word| lower.contains(word))
-        || matches!(lower.as_str(), "opt" | "amp" | "loops" | "callbacks")
-        || is_master_key(key)
-}
-
-fn is_training_state(key: &str, group: &Group) -> bool {
-    is_training_key(key) || is_optimizer(group)
-}
-
-/// PyTorch's optimizers have `param_groups`. Paddle's hold accumulators named after their parameters.
-fn is_optimizer(group: &Group) -> bool {
-    let accumulators =
-        ["_moment1_0", "_moment2_0", "_moment_0", "_velocity_0", "_pow_acc_0", "_mean_square_0", "_momentum_0"];
-    let first = group.entries.iter().find(|(_, value)| matches!(value, Value::Tensor(_)));
-    group.get("param_groups").is_some()
-        || first.is_some_and(|(key, _)| key.contains('.') && accumulators.iter().any(|end| key.ends_with(end)))
-}
-
-/// Chooses the weights: those under `key` if it is given, else by the rules.
-pub fn select(root: &Value, flat: &Flattened, key: Option<&str>) -> Result<Selection, NormalizeError> {
+/// Chooses the weights: those under `key` if it is given, else by the rules. Every other tensor is training state,
+/// or is named in a warning.
+pub fn select(checkpoint: &Checkpoint, flat: &Flattened, key: Option<&str>) -> Result<Selection, NormalizeError> {
     let paths = flat.leaves.iter().map(|(path, _)| path);
-    let root = root.group().filter(|root| root.tensors > 0).ok_or(NormalizeError::NoTensors)?;
-    let (key, members) = match key {
+    let root = checkpoint.root.group().filter(|root| root.tensors > 0).ok_or(NormalizeError::NoTensors)?;
+    let (key, members) = match key.or(checkpoint.weights_key.as_deref()) {
         Some(key) => (Some(key.to_owned()), members(paths.clone(), key)?),
-        None => by_rules(root),
+        None => by_rules(root, &checkpoint.marks),
     };
-    let chosen = || members.iter().map(|(index, _)| &flat.leaves[*index]);
-    if chosen().all(|(_, value)| matches!(value, Value::Opaque(Opaque::Uninitialized))) {
+    let chosen: Vec<&(Path, &Value)> = members.iter().map(|(index, _)| &flat.leaves[*index]).collect();
+    if chosen.iter().all(|(_, value)| matches!(value, Value::Opaque(Opaque::Uninitialized))) {
         return Err(NormalizeError::NoWeights(top_keys(paths)));
     }
-    for (path, value) in chosen() {
-        let last = path.last().and_then(|key| key.rsplit('.').next()).unwrap_or_default();
-        let what = match value {
-            Value::Opaque(kind @ (Opaque::Shard | Opaque::Meta)) => kind.describe(),
-            _ if last == "_flat_param"
-                || last.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_') == "flat_param" =>
-            {
-                "a flat FSDP parameter, one rank's shard"
-            }
-            _ => continue,
-        };
-        return Err(NormalizeError::Incomplete { name: path.join("."), what });
-    }
-    let taken: HashSet<usize> = members.iter().map(|(index, _)| *index).collect();
-    let mut omitted = Omitted { taken: &taken, key: key.as_deref(), next: 0, names: Vec::new() };
-    omitted.visit(root, &mut Path::new());
-    let warnings = omitted.names.chunks(20).take(50).map(|names| {
-        let message = format!("not among the weights: {}; download each with `key`", quoted(names));
-        Warning::new("left_out", message)
-    });
-    let warnings = warnings.collect();
+    let mut warnings = Vec::from_iter(complete::check(&chosen)?);
+    warnings.extend(left_out(checkpoint, flat, &members));
     Ok(Selection { key, members, warnings })
 }
 
-fn by_rules(root: &Group) -> (Option<String>, Vec<(usize, Path)>) {
+fn by_rules(root: &Group, marks: &Marks) -> (Option<String>, Vec<(usize, Path)>) {
     if is_optimizer(root) {
         return (None, Vec::new());
     }
-    let (mut group, mut first, mut path) = (root, 0, Path::new());
+    let mut children = candidates(root, 0);
+    let mut path = Path::new();
     loop {
-        let children = candidates(group, first);
-        let groups: Vec<&Child> = children.iter().filter(|child| child.value.group().is_some()).collect();
-        let has_metrics =
-            !groups.is_empty() && children.iter().all(|child| child.value.group().is_some() || is_single(child.value));
-        let wrapper = WRAPPERS.iter().find_map(|name| groups.iter().find(|child| &**child.key == *name));
-        let inner = wrapper.or(groups.first().filter(|_| has_metrics && groups.len() == 1));
-        if let Some((child, inner)) = inner.and_then(|child| Some((child, child.value.group()?))) {
-            path.push(child.key.clone());
-            (group, first) = (inner, child.first);
-            continue;
+        let is_group = |child: &Child| child.value.group().is_some();
+        if children.iter().any(is_group) && children.iter().all(|it| is_group(it) || is_scalar(it.value, marks)) {
+            children.retain(is_group);
         }
-        let mut members = Vec::new();
-        for child in children.iter().filter(|child| !has_metrics || child.value.group().is_some()) {
-            take(child, &mut Path::new(), &mut members);
-        }
-        return ((!path.is_empty()).then(|| path.join(".")), members);
+        let wrapper = WRAPPERS.iter().find_map(|name| children.iter().find(|it| &**it.key == *name && is_group(it)));
+        let inner = wrapper.or(children.first().filter(|_| children.len() == 1));
+        let Some((child, group)) = inner.and_then(|child| Some((child, child.value.group()?))) else { break };
+        path.push(child.key.clone());
+        children = candidates(group, child.first);
     }
+    let mut members = Vec::new();
+    children.iter().for_each(|child| take(child, &mut Path::new(), &mut members));
+    ((!path.is_empty()).then(|| path.join(".")), members)
 }
 
 struct Child<'a> {
@@ -113,7 +66,7 @@ struct Child<'a> {
     first: usize,
 }
 
-/// A group's entries that hold tensors outside training state and foreign objects.
+/// A group's entries that hold tensors outside foreign objects and what is set aside.
 fn candidates(group: &Group, mut first: usize) -> Vec<Child<'_>> {
     let mut children = Vec::new();
     for (key, value) in &group.entries {
@@ -128,15 +81,9 @@ fn candidates(group: &Group, mut first: usize) -> Vec<Child<'_>> {
 fn holds_weights(key: &str, value: &Value) -> bool {
     match value.group() {
         Some(group) if group.tensors == 0 || matches!(group.kind, Kind::Object(_)) => false,
-        Some(group) => {
-            !is_training_state(key, group) && group.entries.iter().any(|(key, value)| holds_weights(key, value))
-        }
+        Some(group) => !is_set_aside(key, group) && group.entries.iter().any(|(key, value)| holds_weights(key, value)),
         None => value.tensors() > 0,
     }
-}
-
-fn is_single(value: &Value) -> bool {
-    matches!(value, Value::Tensor(view) if view.numel() == 1)
 }
 
 fn take(child: &Child, path: &mut Path, members: &mut Vec<(usize, Path)>) {
@@ -146,48 +93,4 @@ fn take(child: &Child, path: &mut Path, members: &mut Vec<(usize, Path)>) {
         None => members.push((child.first, path.clone())),
     }
     path.pop();
-}
-
-/// Finds what was left out and is neither training state nor a metric.
-struct Omitted<'a> {
-    taken: &'a HashSet<usize>,
-    key: Option<&'a str>,
-    next: usize,
-    names: Vec<String>,
-}
-
-impl Omitted<'_> {
-    fn visit(&mut self, group: &Group, path: &mut Path) {
-        for (key, value) in group.entries.iter().filter(|(_, value)| value.tensors() > 0) {
-            let leaves = self.next..self.next + value.tensors() as usize;
-            let count = leaves.clone().filter(|index| self.taken.contains(index)).count();
-            path.push(key.clone());
-            match value.group() {
-                _ if count == leaves.len() => {}
-                Some(inner) if count > 0 => self.visit(inner, path),
-                _ if self.is_notable(key, value, path) => self.names.push(path.join(".")),
-                _ => {}
-            }
-            path.pop();
-            self.next = leaves.end;
-        }
-    }
-
-    fn is_notable(&self, key: &str, value: &Value, path: &Path) -> bool {
-        let beside_weights = self.key.is_some_and(|chosen| under_key(path, chosen).is_none());
-        let is_metrics =
-            key == "metrics" && beside_weights && value.entries().iter().all(|(_, v)| v.tensors() == 0 || is_single(v));
-        !is_metrics && notable(key, value) && !(beside_weights && is_training_key(key))
-    }
-}
-
-fn notable(key: &str, value: &Value) -> bool {
-    match value.group() {
-        Some(group) => {
-            group.tensors > 0
-                && !is_training_state(key, group)
-                && group.entries.iter().any(|(key, value)| is_single(value) || notable(key, value))
-        }
-        None => value.tensors() > 0 && !is_single(value),
-    }
 }

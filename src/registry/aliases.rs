@@ -80,7 +80,12 @@ impl Registry {
         let mut overridden = false;
         if tx.gate(model, alias).await?.is_some() {
             let manifest = self.manifest_on(tx, version.keys.weights).await?;
-            let candidate = Candidate { manifest: &manifest, made_infinite: &[], metrics: &version.metrics };
+            let candidate = Candidate {
+                manifest: &manifest,
+                made_infinite: &[],
+                metrics: &version.metrics,
+                goals: &Default::default(),
+            };
             overridden = self
                 .pass_gate(tx, (model, &version.model), alias, &candidate, mover.override_reason.as_deref())
                 .await?;

@@ -8,12 +8,14 @@ use futures_util::TryStreamExt;
 use super::Registry;
 use super::reader::Source;
 use crate::analysis::Difference;
-use crate::catalog::VersionRef;
+use crate::catalog::{Version, VersionRef};
 use crate::cpu;
-use crate::diff::{Diff, Pairing, Scope};
-use crate::error::Result;
+use crate::diff::{Diff, FileDiff, Pairing, Scope};
+use crate::error::{Error, Result};
 use crate::manifest::Manifest;
 use crate::tensor::{Digest, steps};
+
+const MOST_CONFIGURATIONS: usize = 64;
 
 impl Registry {
     pub async fn diff(&self, from: &VersionRef, to: &VersionRef, scope: Scope) -> Result<Diff> {
@@ -35,7 +37,28 @@ impl Registry {
                 async { Ok(serde_json::to_vec(&self.measure(&old, &new, &pairing).await?).map_err(io::Error::other)?) };
             measured = serde_json::from_slice(&self.memoized(key, compute).await?).map_err(io::Error::other)?;
         }
-        Ok(cpu::run(move || Diff::new([&from, &to], [&old, &new], &pairing, &measured, &scope)).await)
+        let files = self.diff_files(&from, &to).await?;
+        Ok(cpu::run(move || Diff::new([&from, &to], [&old, &new], &pairing, &measured, files, &scope)).await)
+    }
+
+    async fn diff_files(&self, from: &Version, to: &Version) -> Result<Vec<FileDiff>> {
+        let (old, new) = tokio::try_join!(self.manifest(from.keys.source), self.manifest(to.keys.source))?;
+        let mut files = FileDiff::between([from, to], [&old, &new]);
+        let configurations: Vec<_> = files.iter_mut().filter(|file| file.is_changed_configuration()).collect();
+        for file in configurations.into_iter().take(MOST_CONFIGURATIONS) {
+            match tokio::try_join!(self.read_file(from, &file.name), self.read_file(to, &file.name)) {
+                Ok((old, new)) => file.compare_fields(&old, &new),
+                Err(Error::OriginalReleased(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(files)
+    }
+
+    async fn read_file(&self, version: &Version, name: &str) -> Result<Vec<u8>> {
+        let file = self.prepare_file(version, name).await?;
+        let len = file.plan.len;
+        self.stream(file, 0..len).await?.map_ok(Vec::from).try_concat().await
     }
 
     async fn measure(&self, old: &Arc<Manifest>, new: &Arc<Manifest>, pairing: &Pairing) -> Result<Vec<Difference>> {

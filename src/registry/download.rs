@@ -11,6 +11,7 @@ use sha2::{Digest as _, Sha256};
 use super::Registry;
 use super::pack::coalesced;
 use super::reader::{Source, Task};
+use crate::cast::Recipe;
 use crate::catalog::{Status, Version};
 use crate::cpu;
 use crate::error::{Error, Result};
@@ -82,10 +83,7 @@ impl Registry {
             Some(_) if recipe == own && (download.dtype.is_none() || version.status == Status::Ready) => {
                 Some(self.weights(version).await?)
             }
-            Some(recipe) if download.key.is_none() => {
-                let holder = self.catalog.read().await?.stored_cast(version.keys.id, Digest::of_json(recipe)).await?;
-                if let Some(holder) = holder { Some(self.manifest(holder).await?) } else { None }
-            }
+            Some(recipe) if download.key.is_none() => self.stored_cast(version, recipe).await?,
             _ => None,
         };
         let (manifest, recipe) = match stored {
@@ -93,6 +91,22 @@ impl Registry {
             None => (self.source(version).await?, recipe),
         };
         cpu::run(move || Selected::new(manifest, &download, recipe.as_ref())).await
+    }
+
+    /// A stored cast is only a cache, so it is used if its content is what casting the source would give.
+    async fn stored_cast(&self, version: &Version, recipe: &Recipe) -> Result<Option<Arc<Manifest>>> {
+        let holder = self.catalog.read().await?.stored_cast(version.keys.id, Digest::of_json(recipe)).await?;
+        let Some(holder) = holder else { return Ok(None) };
+        let cast = match self.manifest(holder).await {
+            Err(Error::DamagedManifest) => return Ok(None),
+            cast => cast?,
+        };
+        if !version.summary.original_kept {
+            return Ok(Some(cast));
+        }
+        let source = self.source(version).await?;
+        let recipe = recipe.clone();
+        Ok(cpu::run(move || source.is_cast_by(&recipe, &cast).then_some(cast)).await)
     }
 
     pub async fn prepare(&self, version: &Version, download: &Download) -> Result<Prepared> {
@@ -109,14 +123,11 @@ impl Registry {
 
     pub async fn prepare_file(&self, version: &Version, name: &str) -> Result<Prepared> {
         let manifest = self.manifest(version.keys.source).await?;
-        let Some(file) = manifest.files.iter().find(|file| file.name == name) else {
-            let was_uploaded = version.summary.files.iter().any(|file| file.name == name);
-            return Err(if was_uploaded {
-                Error::OriginalReleased(version.at())
-            } else {
-                Error::NotFound { what: "file", name: name.into() }
-            });
-        };
+        let uploaded = version.summary.files.iter().find(|file| file.name == name);
+        let uploaded = uploaded.ok_or_else(|| Error::NotFound { what: "file", name: name.into() })?;
+        // By content, because a repair may have brought the file under another name.
+        let file = manifest.files.iter().find(|file| file.sha256 == uploaded.sha256);
+        let file = file.ok_or_else(|| Error::OriginalReleased(version.at()))?;
         let own = name
             .rsplit_once('.')
             .map(|(_, extension)| extension)

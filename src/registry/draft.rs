@@ -5,10 +5,11 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Registry;
-use crate::catalog::{Conn, HolderId, Time, lost_race};
+use crate::catalog::{Conn, HolderId, StoredManifest, Time, lost_race};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{self, Manifest};
+use crate::tensor::Digest;
 
 pub(super) struct Draft {
     pub id: HolderId,
@@ -49,10 +50,15 @@ impl Registry {
 impl Draft {
     pub async fn put_manifest(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let shared = manifest.clone();
-        let body = cpu::run(move || shared.encode()).await?;
-        let catalog = &self.registry.catalog;
-        persevere(|| async { Ok(catalog.write().await?.put_manifest(self.id, manifest::FORMAT, body.clone()).await?) })
-            .await
+        let encode = move || shared.encode().map(|body| (Digest::of(&body), body));
+        let (digest, body) = cpu::run(encode).await?;
+        let stored = StoredManifest { format: manifest::FORMAT, body };
+        persevere(|| async {
+            let mut tx = self.registry.catalog.begin().await?;
+            tx.put_manifest(self.id, &stored, digest).await?;
+            Ok(tx.commit().await?)
+        })
+        .await
     }
 
     /// Ends the lease in the transaction that points to this holder, on condition that it has not been collected.

@@ -9,10 +9,9 @@ use serde::Serialize;
 
 use super::Registry;
 use super::fetch::Fetched;
-use crate::catalog::{HolderId, Location};
+use crate::catalog::Location;
 use crate::cpu;
 use crate::error::Result;
-use crate::manifest::Manifest;
 use crate::tensor::Digest;
 
 #[derive(Debug, Default, Serialize, utoipa::ToSchema)]
@@ -78,14 +77,5 @@ impl Registry {
         checked.damaged_versions = damaged.iter().map(|(model, number, _)| format!("{model}@{number}")).collect();
         checked.damaged_versions.dedup();
         Ok(Checked { ok: checked.damaged_chunks == 0 && damaged.is_empty(), ..checked })
-    }
-
-    /// Whether a holder's manifest decodes, and it references every chunk named there, none of them damaged.
-    async fn is_whole(&self, holder: HolderId) -> Result<bool> {
-        let mut conn = self.catalog.read().await?;
-        let Some((format, body)) = conn.manifest(holder).await? else { return Ok(false) };
-        let Ok(manifest) = cpu::run(move || Manifest::decode(format, &body)).await else { return Ok(false) };
-        let referenced = conn.referenced(holder).await?;
-        Ok(manifest.chunks().all(|hash| referenced.contains(&hash)) && !conn.is_damaged(holder).await?)
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Registry;
 use crate::analysis::goal_of;
-use crate::catalog::{AliasName, Conn, Gate, Goal, MetricCheck, ModelId, ModelName, Reference, VersionRef};
+use crate::catalog::{AliasName, Conn, Gate, Goal, Label, MetricCheck, ModelId, ModelName, Reference, VersionRef};
 use crate::error::{Error, FailedCheck, Result};
 use crate::manifest::Manifest;
 use crate::tensor::{Real, quoted};
@@ -16,6 +16,8 @@ pub(super) struct Candidate<'a> {
     /// Tensors that a cast still to come will give infinities.
     pub made_infinite: &'a [String],
     pub metrics: &'a BTreeMap<String, Real>,
+    /// Goals that the model will adopt with it.
+    pub goals: &'a BTreeMap<Label, Goal>,
 }
 
 impl Registry {
@@ -46,7 +48,8 @@ impl Registry {
         }
         let goals = conn.settings(id).await?.goals;
         for check in &gate.metrics {
-            let goal = check.goal.or(goals.get(&check.name).copied()).unwrap_or_else(|| goal_of(check.name.as_str()));
+            let stated = goals.get(&check.name).or(candidate.goals.get(&check.name));
+            let goal = check.goal.or(stated.copied()).unwrap_or_else(|| goal_of(check.name.as_str()));
             let held = holder.as_ref().and_then(|holder| holder.metrics.get(check.name.as_str()));
             fail(
                 &format!("metric.{}", check.name),
@@ -88,11 +91,7 @@ fn no_gate(alias: &AliasName) -> Error {
 }
 
 fn non_finite(candidate: &Candidate) -> Option<String> {
-    let broken = candidate
-        .manifest
-        .dense()
-        .filter(|(.., tensor)| tensor.stats.nan + tensor.stats.inf > 0)
-        .map(|(name, ..)| name);
+    let broken = candidate.manifest.non_finite();
     let names = quoted(broken.chain(candidate.made_infinite.iter().map(String::as_str)));
     (!names.is_empty()).then(|| format!("the weights are not finite: there are NaN or infinite values in {names}"))
 }

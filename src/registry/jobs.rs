@@ -18,7 +18,7 @@ const MAX_ATTEMPTS: i64 = 4;
 const BUSY_WAIT: Duration = Duration::from_secs(600);
 
 impl Job {
-    fn at(&self) -> VersionRef {
+    pub(super) fn at(&self) -> VersionRef {
         VersionRef::new(&self.model, Reference::Number(self.version))
     }
 }
@@ -68,12 +68,18 @@ impl Registry {
     }
 
     /// The version, once its job has succeeded.
-    pub(super) async fn await_job(&self, id: i64, at: &VersionRef) -> Result<Version> {
+    pub(super) async fn await_job(&self, id: i64, published: &Version) -> Result<Version> {
+        let at = &published.at();
         let (mut changes, started) = (self.jobs_changed.subscribe(), Instant::now());
         loop {
-            let job = self.job(id).await?;
+            // A restored database gives the job's id and the version's number to the next publish.
+            let job = Some(self.job(id).await?).filter(|job| job.at() == *at).ok_or(Error::Restored(at.clone()))?;
             match job.status {
-                JobStatus::Succeeded => return self.version(at).await,
+                JobStatus::Succeeded => {
+                    let version =
+                        Some(self.version(at).await?).filter(|found| found.created_at == published.created_at);
+                    return version.ok_or(Error::Restored(at.clone()));
+                }
                 JobStatus::Failed | JobStatus::Cancelled => {
                     let reason =
                         job.error.filter(|_| job.status == JobStatus::Failed).unwrap_or("it was cancelled".into());
@@ -128,7 +134,7 @@ impl Registry {
         draft.release().await;
         if let Err(error) = outcome {
             tracing::warn!(job = id, attempt = claim.attempt, %error, "a cast failed");
-            let is_final = matches!(&error, Error::Damaged(_))
+            let is_final = matches!(&error, Error::Damaged(_) | Error::DamagedManifest)
                 || matches!(&error, Error::Cast(error) if error.code() != "device_failed");
             self.fail_attempt(claim, &job, &error.to_string(), is_final).await?;
         }
@@ -141,14 +147,14 @@ impl Registry {
     pub async fn recover_jobs(&self) -> Result<()> {
         let abandoned = self.catalog.read().await?.abandoned_jobs().await?;
         for job in abandoned {
-            let error =
-                format!("worker {} stopped during attempt {}", job.worker.as_deref().unwrap_or_default(), job.attempts);
-            self.fail_attempt(Claim { job: job.id, attempt: job.attempts }, &job, &error, false).await?;
+            let worker = job.worker.as_deref().unwrap_or_default();
+            let error = format!("worker {worker} stopped during attempt {}", job.attempts);
+            self.fail_attempt(Claim { job: job.id, attempt: job.attempts, worker }, &job, &error, false).await?;
         }
         Ok(())
     }
 
-    async fn fail_attempt(&self, claim: Claim, job: &Job, error: &str, is_final: bool) -> Result<()> {
+    async fn fail_attempt(&self, claim: Claim<'_>, job: &Job, error: &str, is_final: bool) -> Result<()> {
         let (mut tx, ..) = self.lock(&job.model).await?;
         let error = &error.replace('\0', "");
         if !is_final && claim.attempt < MAX_ATTEMPTS {
@@ -160,7 +166,7 @@ impl Registry {
         Ok(tx.commit().await?)
     }
 
-    async fn complete(&self, claim: Claim, job: &Job, draft: &Draft, converted: Converted) -> Result<()> {
+    async fn complete(&self, claim: Claim<'_>, job: &Job, draft: &Draft, converted: Converted) -> Result<()> {
         let Converted { manifest, report, stored_bytes } = converted;
         let weights = crate::cpu::run(move || manifest.weights_info()).await;
         let (mut tx, model, _) = self.lock(&job.model).await?;
@@ -169,7 +175,6 @@ impl Registry {
             return Ok(());
         }
         let (holder, mut version) = (draft.settle(&mut tx).await?, find_version(&mut tx, &job.at()).await?);
-        tx.store_cast(version.keys.id, Digest::of_json(&job.cast), holder).await?;
         version.stored_bytes += stored_bytes;
         if job.purpose != Purpose::Conversion {
             (version.status, version.keys.weights, version.summary.weights) = (Status::Ready, holder, weights);
@@ -197,13 +202,16 @@ impl Registry {
             version.summary.warnings.extend(warning);
         }
         tx.update_version(&version).await?;
+        tx.store_cast(version.keys.id, Digest::of_json(&job.cast), holder).await?;
         Ok(tx.commit().await?)
     }
 }
 
+/// Fails the version that waits for this job. One that is ready stays so: the job was a conversion, or a repair.
 async fn fail_version(tx: &mut Conn, job: &Job, reason: &str) -> Result<()> {
-    if job.purpose != Purpose::Conversion {
-        let mut version = Version { status: Status::Failed, ..find_version(tx, &job.at()).await? };
+    let mut version = find_version(tx, &job.at()).await?;
+    if job.purpose != Purpose::Conversion && version.status == Status::Converting {
+        version.status = Status::Failed;
         version.summary.warnings.push(Warning::new("cast_failed", format!("the cast did not succeed: {reason}")));
         tx.take_deferred_aliases(version.keys.id).await?;
         tx.update_version(&version).await?;

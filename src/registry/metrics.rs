@@ -13,7 +13,7 @@ use crate::catalog::{Conn, Goal, Label, ModelName, Version, VersionId, VersionRe
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{Manifest, Tensor};
-use crate::tensor::{Digest, Dtype, Real};
+use crate::tensor::{Digest, Dtype, Real, Warning};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Imported {
@@ -24,6 +24,9 @@ pub struct Imported {
     pub ignored: Vec<String>,
     /// Values that a different one for the same name, step and rank replaced, further down the same log.
     pub replaced: usize,
+    /// How the log was read, where that was not plain.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -52,18 +55,15 @@ pub struct WeightHealth {
 
 impl WeightHealth {
     pub fn of(manifest: &Manifest) -> Self {
+        let tensors: Vec<(&str, &Tensor)> = manifest.numeric().collect();
         let names = |test: fn(&Tensor) -> bool| {
-            manifest
-                .dense()
-                .filter(|(.., tensor)| test(tensor))
-                .take(1000)
-                .map(|(name, ..)| name.to_owned())
-                .collect::<Vec<_>>()
+            let found = tensors.iter().filter(|(_, tensor)| test(tensor));
+            found.take(1000).map(|(name, _)| name.to_string()).collect::<Vec<_>>()
         };
         let overflowing = names(|tensor| tensor.view.dtype.is_float() && overflows(tensor.stats.peak(), Dtype::F16));
         Self {
-            nan: manifest.dense().map(|(.., tensor)| tensor.stats.nan).sum(),
-            inf: manifest.dense().map(|(.., tensor)| tensor.stats.inf).sum(),
+            nan: tensors.iter().map(|(_, tensor)| tensor.stats.nan).sum(),
+            inf: tensors.iter().map(|(_, tensor)| tensor.stats.inf).sum(),
             non_finite_tensors: names(|tensor| tensor.stats.nan + tensor.stats.inf > 0),
             all_zero_tensors: names(|Tensor { stats, .. }| {
                 stats.zeros > 0 && stats.zeros == stats.finite + stats.nan + stats.inf
@@ -114,7 +114,9 @@ impl Registry {
         let (mut names, ignored): (Vec<String>, _) =
             (log.names.iter().map(ToString::to_string).collect(), std::mem::take(&mut log.ignored));
         names.sort();
-        let (replaced, records) = (log.replaced, log.into_records());
+        let replaced = log.replaced;
+        let warnings = std::mem::take(&mut log.warnings);
+        let records = log.into_records();
         // A job may well use one key for its publish and its log.
         let key = key.map(|key| format!("metrics\n{key}"));
         let (mut tx, model, _) = self.lock(&at.model).await?;
@@ -127,15 +129,20 @@ impl Registry {
                 Err(Error::KeyReused)
             };
         }
-        let version = find_version(&mut tx, at).await?.keys.id;
-        tx.add_records(version, &records).await?;
+        let version = find_version(&mut tx, at).await?.keys;
+        tx.add_records(version.id, &records).await?;
         for name in &names {
-            refresh_last(&mut tx, version, name).await?;
+            refresh_last(&mut tx, version.id, name).await?;
         }
-        let imported =
-            Imported { records: records.len(), metrics: names, ignored: ignored.into_keys().collect(), replaced };
+        let imported = Imported {
+            records: records.len(),
+            metrics: names,
+            ignored: ignored.into_keys().collect(),
+            replaced,
+            warnings,
+        };
         if let Some(key) = &key {
-            tx.put_replay(model, key, request, json!(imported).to_string()).await?;
+            tx.put_replay(version, key, request, json!(imported).to_string()).await?;
         }
         tx.commit().await?;
         Ok(imported)

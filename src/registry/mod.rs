@@ -10,15 +10,18 @@ mod draft;
 mod fetch;
 mod fsck;
 mod gates;
+mod goals;
 mod head_start;
 mod incoming;
 mod intake;
 mod jobs;
+mod manifests;
 mod metrics;
 mod options;
 mod pack;
 mod publish;
 mod reader;
+mod repair;
 mod resumable;
 mod spool;
 #[cfg(test)]
@@ -45,13 +48,10 @@ pub use tokens::{Caller, NewToken};
 use tokio::sync::{Semaphore, watch};
 pub use versions::{ModelPatch, TensorInfo, VersionPatch};
 
-use crate::catalog::{Catalog, Conn, HolderId, ModelId, ModelName, Version, VersionRef};
+use crate::catalog::{Catalog, Conn, ModelId, ModelName, Version, VersionRef};
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::manifest::Manifest;
 use crate::store::Store;
-
-const MANIFEST_CACHE_BYTES: u64 = 96 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -70,21 +70,11 @@ pub struct Shared {
     pub store: Store,
     pub settings: Settings,
     link_secret: [u8; 32],
-    manifests: quick_cache::sync::Cache<HolderId, Arc<Manifest>, ManifestWeight>,
+    manifests: manifests::Cache,
     /// One for each pack being built. It bounds the memory of all publishes together.
     pack_slots: Arc<Semaphore>,
     /// Signals that this process has queued or ended a job. Other processes find out by polling.
     pub jobs_changed: watch::Sender<()>,
-}
-
-#[derive(Clone)]
-struct ManifestWeight;
-
-impl quick_cache::Weighter<HolderId, Arc<Manifest>> for ManifestWeight {
-    fn weight(&self, _: &HolderId, manifest: &Arc<Manifest>) -> u64 {
-        // Even the largest fits, so that it is not decoded for every request.
-        manifest.weight().min(MANIFEST_CACHE_BYTES * 3 / 4)
-    }
 }
 
 impl std::ops::Deref for Registry {
@@ -117,22 +107,13 @@ impl Registry {
         if !instance.paired {
             catalog.write().await?.mark_paired().await?;
         }
-        let options = quick_cache::OptionsBuilder::new()
-            .shards(1)
-            .estimated_items_capacity(1000)
-            .weight_capacity(MANIFEST_CACHE_BYTES)
-            .build()?;
+        manifests::record_digests(&catalog).await?;
         Ok(Self(Arc::new(Shared {
             catalog,
             store,
             settings,
             link_secret: blake3::hash(instance.link_secret.as_bytes()).into(),
-            manifests: quick_cache::sync::Cache::with_options(
-                options,
-                ManifestWeight,
-                Default::default(),
-                Default::default(),
-            ),
+            manifests: manifests::cache()?,
             pack_slots: Arc::new(Semaphore::new((cpu::threads() + 2).min(32))),
             jobs_changed: watch::Sender::new(()),
         })))
@@ -154,26 +135,6 @@ impl Registry {
 
     pub async fn model_id(&self, name: &ModelName) -> Result<ModelId> {
         self.catalog.read().await?.model_id(name).await?.ok_or_else(|| Error::NoModel(name.clone()))
-    }
-
-    pub async fn manifest(&self, holder: HolderId) -> Result<Arc<Manifest>> {
-        match self.manifests.get(&holder) {
-            Some(manifest) => Ok(manifest),
-            None => self.manifest_on(&mut self.catalog.read().await?, holder).await,
-        }
-    }
-
-    async fn manifest_on(&self, conn: &mut Conn, holder: HolderId) -> Result<Arc<Manifest>> {
-        if let Some(manifest) = self.manifests.get(&holder) {
-            return Ok(manifest);
-        }
-        let (format, body) = conn
-            .manifest(holder)
-            .await?
-            .ok_or(Error::NotFound { what: "the content of deleted version", name: holder.to_string() })?;
-        let manifest = Arc::new(cpu::run(move || Manifest::decode(format, &body)).await?);
-        self.manifests.insert(holder, manifest.clone());
-        Ok(manifest)
     }
 
     /// Starts a transaction that holds a model's lock, and gives the model's id and a ticket.

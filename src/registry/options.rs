@@ -104,7 +104,12 @@ impl Options {
                 "`keep_names` renames nothing, so it cannot go with `strip` or `strip_inner`".into(),
             ));
         }
-        let naming = Naming { strip: self.strip.clone(), strip_inner: self.strip_inner, keep_names: self.keep_names };
+        let naming = Naming {
+            strip: self.strip.clone(),
+            strip_inner: self.strip_inner,
+            keep_names: self.keep_names,
+            ..Naming::default()
+        };
         Ok(Reading { weights: self.weights.clone(), key: self.key.clone(), naming })
     }
 

@@ -1,5 +1,6 @@
 //! Publishing: read and check everything, write the chunks to a draft, then make the version in one transaction.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,14 +9,15 @@ use serde_json::json;
 use super::bases::Bases;
 use super::draft::Draft;
 use super::gates::Candidate;
+use super::goals::{adopt_goals, overruled_goals};
 use super::{Intake, Options, Publish, Registry};
-use crate::cast::Recipe;
+use crate::cast::{Kept, Recipe};
 use crate::catalog::*;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::manifest::{Inspection, Item, Manifest, Spooled};
+use crate::manifest::{Inspection, Item, Manifest, Scores, Spooled};
 use crate::stopwatch::Stopwatch;
-use crate::tensor::{Digest, Opaque, Warning, quoted};
+use crate::tensor::{Digest, Opaque, Real, Warning, quoted};
 
 #[derive(Serialize, Deserialize)]
 pub struct Published {
@@ -31,9 +33,17 @@ struct Accepted {
     preview: Version,
     recipe: Option<Recipe>,
     made_infinite: Vec<String>,
+    /// The goals that the checkpoint states.
+    goals: BTreeMap<Label, Goal>,
     fingerprint: Digest,
     /// Identifies the request, for its idempotency key.
     request: Digest,
+}
+
+impl Accepted {
+    fn candidate<'a>(&'a self, metrics: &'a BTreeMap<String, Real>) -> Candidate<'a> {
+        Candidate { manifest: &self.manifest, made_infinite: &self.made_infinite, metrics, goals: &self.goals }
+    }
 }
 
 impl Registry {
@@ -68,11 +78,11 @@ impl Registry {
         intake.end(outcome.as_ref().ok().map(|published| published.version.keys.source)).await;
         let mut published = outcome?;
         if let Some(job) = published.version.job.as_ref().map(|job| job.id).filter(|_| options.wait != Some(false)) {
-            published.version = self.await_job(job, &published.version.at()).await?;
+            published.version = self.await_job(job, &published.version).await?;
             stopwatch.lap("cast");
             if let Some(key) = &publish.idempotency_key {
-                let (model, answer) = (published.version.keys.model, json!(published).to_string());
-                self.catalog.write().await?.put_replay(model, key, request, answer).await?;
+                let answer = json!(published).to_string();
+                self.catalog.write().await?.put_replay(published.version.keys, key, request, answer).await?;
             }
         }
         Ok(published)
@@ -96,8 +106,9 @@ impl Registry {
             retried = conn.retried_version(model, accepted.fingerprint).await?;
             let mut metrics = retried.as_ref().map_or(&accepted.preview, |version| version).metrics.clone();
             metrics.extend(publish.labels.metrics.iter().map(|(name, value)| (name.to_string(), *value)));
-            let candidate =
-                Candidate { manifest: &accepted.manifest, made_infinite: &accepted.made_infinite, metrics: &metrics };
+            let overruled = overruled_goals(&accepted.goals, &conn.settings(model).await?.goals);
+            accepted.preview.summary.warnings.extend(overruled);
+            let candidate = accepted.candidate(&metrics);
             for alias in publish
                 .options
                 .alias
@@ -113,16 +124,13 @@ impl Registry {
                 )
                 .await?;
             }
-            if let Some(keys) = retried.as_ref().map(|version| version.keys)
-                && (conn.is_damaged(keys.source).await? || conn.is_damaged(keys.weights).await?)
-            {
-                retried = None;
-            }
         }
         if publish.options.dry_run {
             return Ok(Published { version: accepted.preview, created: false });
         }
+        let damaged = self.repairable(model, accepted.fingerprint).await?;
         if retried.is_some()
+            && damaged.is_empty()
             && let Some(published) = self.commit(publish, &accepted, None).await?
         {
             stopwatch.lap("commit");
@@ -130,9 +138,16 @@ impl Registry {
         }
         let draft = intake.store(&accepted.manifest, chunks, parent.map(|parent| parent.keys.source)).await?;
         stopwatch.lap("store");
-        let published = self.commit(publish, &accepted, Some(draft)).await?.ok_or(Error::LeaseLost);
+        let mut repairs = Vec::new();
+        for version in &damaged {
+            repairs.extend(self.repair(version, draft.0, publish.options.purpose()).await?);
+        }
+        let mut published = self.commit(publish, &accepted, Some(draft)).await?.ok_or(Error::LeaseLost)?;
         stopwatch.lap("commit");
-        published
+        let version = &mut published.version;
+        let own_repair = repairs.into_iter().find(|job| job.at() == version.at());
+        version.job = own_repair.or(version.job.take());
+        Ok(published)
     }
 
     pub(super) async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
@@ -169,19 +184,7 @@ impl Registry {
             (None, Some((draft, stored))) => {
                 insert(&mut tx, model, accepted, (draft, stored), options.purpose()).await?
             }
-            (Some(version), draft) => {
-                // The draft has repaired the source; the cast is repaired by running it again.
-                if let Some(((draft, _), recipe)) = draft.zip(accepted.recipe.as_ref())
-                    && version.status == Status::Ready
-                    && tx.is_damaged(version.keys.weights).await?
-                {
-                    let source = draft.settle(&mut tx).await?;
-                    let job = tx.create_job(version.keys.id, source, Purpose::Conversion, recipe).await?;
-                    Version { job: tx.job(job).await?, ..version }
-                } else {
-                    version
-                }
-            }
+            (Some(version), _) => version,
         };
         version.step = options.step.or(version.step);
         version.description = options.description.clone().or(version.description);
@@ -192,14 +195,10 @@ impl Registry {
         for (name, value) in &labels.metrics {
             tx.set_metric(version.keys.id, name.as_str(), *value, true).await?;
         }
-        let repair = version.job.take();
+        adopt_goals(&mut tx, model, publish, &accepted.goals).await?;
         let version = tx.version_by_id(version.keys.id).await?;
         let mover = Mover { actor: actor.clone(), ticket, override_reason: options.override_reason.clone() };
-        let candidate = Candidate {
-            manifest: &accepted.manifest,
-            made_infinite: &accepted.made_infinite,
-            metrics: &version.metrics,
-        };
+        let candidate = accepted.candidate(&version.metrics);
         for alias in &options.alias {
             if version.status == Status::Ready {
                 self.promote(&mut tx, alias, &version, Cause::Publish, &mover).await?;
@@ -214,11 +213,11 @@ impl Registry {
         let mut version = tx.version_by_id(version.keys.id).await?;
         version.job = match version.summary.normalization.cast.as_ref().and_then(|cast| cast.job) {
             Some(job) if version.status == Status::Converting => tx.job(job).await?,
-            _ => repair,
+            _ => None,
         };
         let published = Published { version, created };
         if let Some(key) = &publish.idempotency_key {
-            tx.put_replay(model, key, accepted.request, json!(published).to_string()).await?;
+            tx.put_replay(published.version.keys, key, accepted.request, json!(published).to_string()).await?;
         }
         tx.commit().await?;
         if published.version.job.is_some() {
@@ -242,13 +241,18 @@ fn accept(
     inspection: Inspection,
     (contents, request): (Digest, Digest),
 ) -> Result<(Accepted, Vec<Spooled>)> {
-    let Inspection { manifest, mut summary, step, mut metrics, chunks, .. } = inspection;
+    let Inspection { manifest, mut summary, scores, chunks, .. } = inspection;
+    let Scores { step, mut metrics, goals, .. } = scores;
     let (options, mut made_infinite) = (&publish.options, Vec::new());
     let recipe = options.recipe()?;
-    let fingerprint =
+    let mut fingerprint =
         Digest::of_json(&(contents, summary.weights.digest, &summary.weights.key, &recipe, options.purpose()));
     if let Some((recipe, dtype)) = recipe.as_ref().and_then(|recipe| Some((recipe, recipe.dtype.dtype()?))) {
         let plan = manifest.plan_cast(&manifest.weights, recipe, &[], true)?;
+        // A version whose cast narrowed its codes or scales is not the one that this publish makes.
+        if plan.kept.values().any(|&reason| reason == Kept::Quantized) {
+            fingerprint = Digest::of_json(&(fingerprint, Kept::Quantized));
+        }
         summary.weights.dtypes.clear();
         for (_, id, tensor) in manifest.dense() {
             *summary
@@ -295,7 +299,7 @@ fn accept(
         job: None,
         keys: Keys::default(),
     };
-    Ok((Accepted { manifest: Arc::new(manifest), preview, recipe, made_infinite, fingerprint, request }, chunks))
+    Ok((Accepted { manifest: Arc::new(manifest), preview, recipe, made_infinite, goals, fingerprint, request }, chunks))
 }
 
 async fn insert(

@@ -97,6 +97,7 @@ impl Registry {
     }
 
     /// Some of the models that pass the filter and `visible`. A metric sorts them by their latest version's value.
+    /// The second result is false if none has that value.
     pub async fn models(
         &self,
         filter: &Filter,
@@ -104,7 +105,7 @@ impl Registry {
         visible: impl Fn(&ModelName) -> bool,
         skip: usize,
         limit: usize,
-    ) -> Result<Vec<Model>> {
+    ) -> Result<(Vec<Model>, bool)> {
         let mut conn = self.catalog.read().await?;
         let mut found = conn.model_names(filter, sort.metric()).await?;
         found.retain(|(_, name, ..)| visible(name));
@@ -124,7 +125,9 @@ impl Registry {
             found.reverse();
         }
         found.sort_by_key(|(.., value)| value.is_none());
-        Ok(conn.models(&found.into_iter().skip(skip).take(limit).map(|(id, ..)| id).collect::<Vec<_>>()).await?)
+        let is_ranked = sort.metric().is_none() || found.iter().any(|(.., value)| value.is_some());
+        let ids: Vec<_> = found.into_iter().skip(skip).take(limit).map(|(id, ..)| id).collect();
+        Ok((conn.models(&ids).await?, is_ranked))
     }
 
     pub async fn versions(

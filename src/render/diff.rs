@@ -25,7 +25,11 @@ pub fn diff(diff: &Diff, style: Style) -> String {
         (style.name(&diff.from), style.name(&diff.to), if style == Style::Markdown { "### " } else { "" });
     let mut head = format!(
         "{heading}{from} → {to}: {}{}\n",
-        if diff.identical { "identical weights, " } else { "" },
+        match (diff.identical, diff.same_weights) {
+            (true, _) => "identical weights, ",
+            (false, true) => "side files differ, ",
+            (false, false) => "",
+        },
         counts.join(", ")
     );
     let Size { relative_l2, max_abs, changed_fraction, non_finite, .. } = diff.total;
@@ -83,6 +87,13 @@ pub fn diff(diff: &Diff, style: Style) -> String {
         )
         .render(style)
     };
+    let files = diff.notable_files().take(50).map(|file| {
+        let note = if file.other_weights { "holds weights" } else { "" };
+        vec![Cell::name(&file.name), Cell::word(file.status.name()), Cell::word(note)]
+    });
+    let fields = diff.files.iter().flat_map(|file| {
+        file.fields.iter().flatten().map(|(key, change)| (format!("{}: {key}", file.name), change.clone()))
+    });
     sections([
         head,
         alarm,
@@ -96,13 +107,17 @@ pub fn diff(diff: &Diff, style: Style) -> String {
             .unwrap_or_default(),
         changes(&["tag", "from", "to"], &diff.tags),
         changes(&["value", "from", "to"], &diff.hyperparameters),
+        Table::new(&["file", "status", "note"], files).render(style),
+        changes(&["field", "from", "to"], &fields.collect()),
     ])
 }
 
 /// What the numbers do not say.
 pub fn note(tensor: &TensorDiff) -> String {
     let describe = |side: &crate::diff::Side| {
-        side.dtype.zip(side.shape.as_ref()).map_or("not decoded".into(), |(dtype, shape)| format!("{dtype} {shape:?}"))
+        let codes = if side.codes { " codes" } else { "" };
+        let layout = side.dtype.zip(side.shape.as_ref());
+        layout.map_or("not decoded".into(), |(dtype, shape)| format!("{dtype} {shape:?}{codes}"))
     };
     match (&tensor.from, &tensor.to) {
         (Some(from), _) if tensor.status == Status::Renamed => format!("was {}", from.name),

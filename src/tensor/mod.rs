@@ -16,7 +16,7 @@ pub use dtype::Dtype;
 pub use gather::ReadAt;
 pub use real::Real;
 pub use stats::Stats;
-pub use tree::{Group, Kind, Opaque, Value};
+pub use tree::{Group, Kind, Mark, Marks, Opaque, Value};
 pub use view::View;
 pub use widen::{RUN, widen, widened};
 
@@ -49,4 +49,9 @@ pub fn quoted<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// A file's path as its folder, with any slash, and its own name.
+pub fn split_path(path: &str) -> (&str, &str) {
+    path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
 }

@@ -1,5 +1,6 @@
 //! The value tree that every reader returns: plain values and tensor descriptions, never tensor data.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -52,6 +53,16 @@ impl Opaque {
     }
 }
 
+/// What a format itself says about a tensor, where the tree cannot show it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mark {
+    /// It is learned, although it has one element as a metric does.
+    Parameter,
+    TrainingState,
+}
+
+pub type Marks = HashMap<Arc<View>, Mark>;
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind {
     Mapping,
@@ -101,6 +112,14 @@ impl Value {
 
     pub fn group(&self) -> Option<&Group> {
         if let Self::Group(group) = self { Some(group) } else { None }
+    }
+
+    pub fn view(&self) -> Option<&Arc<View>> {
+        if let Self::Tensor(view) = self { Some(view) } else { None }
+    }
+
+    pub fn int(&self) -> Option<i64> {
+        if let Self::Int(number) = self { Some(*number) } else { None }
     }
 
     pub fn text(&self) -> Option<&str> {

@@ -63,7 +63,10 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
         }
         (overview(&diff))
         @if diff.tensors.is_empty() {
-            p.card.padded { "The weights are identical." }
+            p.card.padded {
+                @if diff.identical || !diff.same_weights { "The weights are identical." }
+                @else { "The checkpoints have the same weights, but their side files differ." }
+            }
         } @else {
             (heat)
         }
@@ -71,6 +74,10 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
             (metrics(&diff))
             (changes("Tags", &diff.tags))
             (changes("Other values", &diff.hyperparameters))
+            (files(&diff))
+            @for file in &diff.files {
+                @if let Some(fields) = &file.fields { (changes(&printable(&file.name), fields)) }
+            }
         }
         @if !page.items.is_empty() {
             section #tensors {
@@ -141,6 +148,18 @@ fn metrics(diff: &Diff) -> Markup {
         }
     };
     html! { @if !diff.metrics.is_empty() { section { h2 { "Metrics" } (table(&["Metric", ">From", ">To", ">Change"], rows)) } } }
+}
+
+fn files(diff: &Diff) -> Markup {
+    let rows = html! {
+        @for file in diff.notable_files() {
+            tr {
+                td { (name(&file.name)) }
+                td { (file.status.name()) @if file.other_weights { " " span.muted { "holds weights" } } }
+            }
+        }
+    };
+    html! { @if diff.notable_files().next().is_some() { section { h2 { "Files" } (table(&["File", "Status"], rows)) } } }
 }
 
 fn changes(heading: &str, changes: &BTreeMap<String, Change>) -> Markup {

@@ -29,7 +29,8 @@ pub async fn index(
     let (window, wanted) = (Window::new(None, cursor, MODELS)?, search.trim().to_lowercase());
     let visible = |name: &ModelName| route.caller.reach(name).is_ok() && name.as_str().to_lowercase().contains(&wanted);
     let newest = Sort { descending: true, field: "updated_at".into() };
-    let models = app.registry.models(&Filter::default(), &newest, visible, window.skip(), MODELS as usize + 1).await?;
+    let (models, _) =
+        app.registry.models(&Filter::default(), &newest, visible, window.skip(), MODELS as usize + 1).await?;
     let models = window.counted(models);
     let rows = html! {
         @for model in &models.items {

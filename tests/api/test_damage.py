@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from support.checkpoints import assert_same, randn, saved, state
+from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path
 from support.operations import MIB, collect, delta_chunks, fsck, noise, numbers, packs, sample, succeeded
 from support.tus import append, begin
@@ -116,6 +116,39 @@ def test_damage_to_a_base_reaches_its_deltas(embedded_deployment, model, republi
     server.publish("repair", versions[republished])
     assert fsck(server)["damaged_versions"] == ([] if republished == 1 else [f"{model}@1"])
     assert_same(server.weights(model, 2), versions[2])
+
+
+MANIFEST_DAMAGE = {
+    "cut": "UPDATE manifests SET body = substr(body, 1, 40)",
+    "lost": "DELETE FROM manifests",
+}
+
+
+@pytest.mark.parametrize("damage", MANIFEST_DAMAGE.values(), ids=MANIFEST_DAMAGE)
+@pytest.mark.parametrize(
+    "query", [{}, {"dtype": "fp16"}, {"dtype": "fp16", "keep_original": False}], ids=["plain", "cast", "only the cast"]
+)
+def test_publishing_again_repairs_a_manifest(deployment, model, damage, query):
+    server, body = deployment.serve(), saved(state())
+    server.publish_files(model, {"first.pt": body}, **query)
+    deployment.sql(damage)
+    assert ok(server.upload_files(model, {"renamed.pt": body}, **query)).json()["version"] == 1
+
+    collect(server, grace=0)
+    assert fsck(server)["ok"]
+    assert_same(server.weights(model), cast(state(), torch.float16) if query else state())
+    assert "keep_original" in query or server.original(model) == body
+
+
+def test_an_older_versions_manifest_is_repaired_from_any_model(deployment, model):
+    server, body = deployment.serve(), saved(state())
+    server.publish(model, body)
+    deployment.sql(MANIFEST_DAMAGE["cut"])
+    server.publish("other", state(1))
+    problem(server.download(model), 500, "publish the same file again", code="damaged")
+
+    server.publish("elsewhere", body)
+    assert fsck(server)["ok"] and server.original(model) == body
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(embedded_deployment, model):

@@ -4,8 +4,8 @@ import json
 import math
 
 import pytest
-from support.checkpoints import randn
-from support.client import curl, ok, problem, version_path
+from support.checkpoints import randn, written_by
+from support.client import curl, ok, problem, version_path, warned, warning_codes
 from transformers import TrainerState
 
 LIGHTNING = "epoch,step,train_loss,val_loss\n0,49,0.9,\n0,49,,0.85\n1,99,0.5,\n1,99,,0.625\n"
@@ -35,6 +35,17 @@ SAVED = {
     "float steps": LIGHTNING.replace(",49,", ",49.0,"),
     "data frame index": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(LIGHTNING.splitlines())),
     "two logs joined": LIGHTNING + LIGHTNING,
+    "title": "Run 7, second try\n\n" + LIGHTNING,
+    "title in a spreadsheet": "Run 7,,,\n,,,\n" + LIGHTNING,
+    "title in brackets": "[run 7]\n" + LIGHTNING,
+    "title above semicolons": "Run 7, second try\n" + LIGHTNING.replace(",", ";").replace(".", ","),
+    "export details": "# Exported: 2026-01-02\nSeed,42\nHost,gpu\n" + LIGHTNING,
+    "group names": "when,when,train,val\n" + LIGHTNING,
+    "units": LIGHTNING.replace("\n", "\n-,-,nats,[nats]\n", 1),
+    "unusual units": LIGHTNING.replace("\n", "\npasses,updates,per token,per token\n", 1),
+    "N/A": LIGHTNING.replace(",\n", ",N/A\n").replace(",,", ",#N/A,"),
+    "dashes": LIGHTNING.replace(",\n", ",-\n").replace(",,", ",None,"),
+    "code fence": f"```csv\n{LIGHTNING}```\n",
     "json": json.dumps(ROWS, indent=2),
     "json lines": "\ufeff" + "\r\n".join(map(json.dumps, ROWS)),
     "records": json.dumps([{"name": name, "step": step, "value": value} for (name, step), value in RECORDS.items()]),
@@ -99,6 +110,39 @@ def test_epochs_that_cannot_be_steps_lose_no_row(embedded, path, epochs):
     assert (loss["count"], loss["mean"], loss["last"]) == (4, 1.625, 0.5)
 
 
+def test_lines_that_are_no_data_are_named(embedded, path):
+    answer = ok(embedded.post(path, data="Run,baseline\nloss,top1\n(nats),%\n0.5,70\n")).json()
+    assert warned(answer) == "line 2 names the columns; these lines are no data: 1, 3"
+    assert stored(embedded, path) == {("loss", None): 0.5, ("top1", None): 70}
+
+
+@pytest.mark.parametrize(
+    ("rows", "steps"),
+    [
+        ([(1, 50), (1, 100), (2, 50)], [50, 100, 150]),
+        ([(0, 0), (0, 9), (1, 0)], [0, 9, 10]),
+        ([(1, 100), (2, 100), (3, 100)], [100, 200, 300]),
+    ],
+    ids=["from one", "from zero", "once an epoch"],
+)
+def test_steps_that_start_again_each_epoch_are_counted_on(embedded, model, path, rows, steps):
+    log = [{"epoch": epoch, "iter": step, "loss": loss} for (epoch, step), loss in zip(rows, [3, 2, 1], strict=True)]
+    assert warning_codes(ok(embedded.post(path, json=log)).json()) == ["steps_restart"]
+    assert [stored(embedded, path)["loss", step] for step in steps] == [3, 2, 1]
+    assert embedded.version(model)["metrics"]["loss"] == 1
+
+
+def test_a_resumed_run_replaces_its_steps(embedded, path):
+    answer = ok(embedded.post(path, data="epoch,step,loss\n0,10,4\n1,20,3\n2,30,9\n1,20,2\n2,30,1\n")).json()
+    assert (answer["warnings"], answer["replaced"], stored(embedded, path)["loss", 30]) == ([], 2, 1)
+
+
+def test_a_metric_of_several_phases_is_kept_apart(embedded, model, path):
+    log = "mode,epoch,iter,loss,top1\ntrain,1,10,4,\nval,1,3,3,0.5\ntrain,2,10,2,\nval,2,3,2.5,0.75\n"
+    assert warning_codes(ok(embedded.post(path, data=log)).json()) == ["steps_restart", "several_phases"]
+    assert embedded.version(model)["metrics"] == {"epoch": 2, "loss": 2, "val_loss": 2.5, "top1": 0.75}
+
+
 def test_columns_of_text_are_left_out_and_named(embedded, path):
     log = "epoch,loss,time,run\n1,nan,2024-01-02 10:00:00,NaN hunt\n2,1e-3,2024-01-02 11:00:00,NaN hunt\n"
     assert ok(embedded.post(path, data=log)).json()["ignored"] == ["run", "time"]
@@ -118,6 +162,8 @@ def test_columns_of_text_are_left_out_and_named(embedded, path):
         (b"step,loss,loss\n1,2,3\n", 1, "two columns"),
         (b"1,0.5\n2,0.4\n", 1, "name the columns"),
         (LIGHTNING.encode("utf-16"), 1, "UTF-8"),
+        (written_by("other-formats")["events.out.tfevents.0"], 1, "TensorBoard"),
+        (b"Run 7\nstep,loss\n1,0.5\n2,#DIV/0!\n", 4, "#DIV/0!"),
         (b"", 1, "no metric"),
         (b'{"step": 1, "loss": 1}\n{"step": 2, "loss": ', 2, "invalid JSON"),
         (b'[{"name": "a", "value": 1},\n{"name": "a"}]', 2, "`value`"),

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.checkpoints import assert_same, prefixed, randn, saved, state
-from support.client import ok, problem
+from support.client import ok, problem, version_path
 
 
 def numbers(server, model):
@@ -101,3 +101,25 @@ def test_of_concurrent_requests_with_one_key_only_one_publishes(server, model):
     responses = together([lambda body=body: server.upload(model, body, headers=KEY) for body in bodies])
     assert sorted(response.status_code for response in responses) == [201, 422, 422, 422]
     assert numbers(server, model) == [1]
+
+
+@pytest.mark.parametrize("query", [{}, {"dtype": "fp16"}], ids=["plain", "cast"])
+def test_a_key_is_forgotten_with_its_version(server, model, query):
+    body = saved(state())
+    server.publish(model, body, headers=KEY, **query)
+    ok(server.delete(version_path(model, 1)), 204)
+    assert server.publish(model, body, headers=KEY, **query)["version"] == 2
+    assert server.original(model, 2) == body
+
+
+def test_a_logs_key_is_forgotten_with_its_version(server, model):
+    def log():
+        return server.post(f"{version_path(model)}/metrics", data="loss\n0.5\n", headers=KEY)
+
+    server.publish(model, state(0))
+    ok(log())
+    ok(server.delete(version_path(model, 1)), 204)
+    problem(log(), 404)
+    server.publish(model, state(1))
+    ok(log())
+    assert server.version(model)["metrics"] == {"loss": 0.5}

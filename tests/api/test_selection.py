@@ -20,7 +20,7 @@ ONE_NETWORK = {
     "nested wrappers": ({"state": {"model": {"module": NET}, "optimizer": ADAM}, "epoch": 1}, "state.model.module"),
     "model is a name": ({"model": "resnet18", "net": NET}, "net"),
     "optimizer under any key": ({"solver": ADAM, "backbone": NET}, "backbone"),
-    "optimizer holding a wrapper key": ({"Optimizer": {"state_dict": OTHER}, "backbone": NET}, "backbone"),
+    "optimizer holding a wrapper key": ({"Optimizer": {"state_dict": ADAM}, "backbone": NET}, "backbone"),
 }
 
 
@@ -39,11 +39,11 @@ def test_wrapper_keys_are_tried_in_their_own_order(embedded, model, index):
 
 
 @pytest.mark.parametrize(
-    "key", ["OPTIM_g", "lr_scheduler", "grad_scaler", "rng_states", "opt", "amp", "loops", "callbacks", "master params"]
+    "key", ["OPTIM_g", "lr_scheduler", "grad_scaler", "rng_states", "opt", "amp", "loops", "callbacks"]
 )
-def test_training_state_is_set_aside_at_any_depth_without_a_warning(embedded, model, key):
-    checkpoint = {"G": {"body": NET, key: {"t": randn(5)}}, "D": OTHER, key: [randn(5)]}
-    assert embedded.publish(model, checkpoint)["warnings"] == []
+def test_a_group_named_as_training_state_is_set_aside_at_any_depth_and_its_arrays_are_named(embedded, model, key):
+    checkpoint = {"G": {"body": NET, key: {"t": randn(5)}}, "D": OTHER, key: [randn(1)]}
+    assert warned(embedded.publish(model, checkpoint)) == f"not among the weights: `G.{key}`; download each with `key`"
     assert_same(embedded.weights(model), prefixed("G.body.", NET) | prefixed("D.", OTHER))
 
 

@@ -99,7 +99,7 @@ def test_a_lightning_checkpoint(server, model):
         "pytorch-lightning_version": "2.4.0",
         "state_dict": prefixed("model.", net.state_dict()),
         "loops": {"fit_loop": {"state_dict": {}, "epoch_loop.batch_progress": {"total": {"ready": 2500}}}},
-        "callbacks": {"ModelCheckpoint{'monitor': 'val_loss'}": best, Config: {"wait": torch.zeros(3)}},
+        "callbacks": {"ModelCheckpoint{'monitor': 'val_loss'}": best, Config: {"wait": torch.tensor(3)}},
         "optimizer_states": [optimizer.state_dict()],
         "lr_schedulers": [torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 6]).state_dict()],
         "hparams_name": "kwargs",

@@ -4,8 +4,10 @@
 #[path = "../../src/analysis"]
 pub mod analysis {
     mod csv_log;
+    mod csv_table;
     mod json_log;
     pub mod log;
+    mod survey;
 }
 #[path = "../../src/catalog/names.rs"]
 mod catalog;

@@ -1,6 +1,7 @@
 """Small checkpoints written by real PyTorch, and exact comparison of tensors."""
 
 import io
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -71,3 +72,9 @@ def assert_same(actual, expected):
         assert (name, got.dtype, got.shape) == (name, want.dtype, want.shape)
         same = raw(got) == raw(want)
         assert same, f"{name} differs:\n{got}\n{want}"
+
+
+def written_by(library):
+    """The files of a fixture that a real library wrote, by name."""
+    folder = Path(__file__).parents[1] / "fixtures/libraries/files" / library
+    return {file.name: file.read_bytes() for file in sorted(folder.iterdir())}

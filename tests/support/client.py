@@ -124,3 +124,7 @@ def curl(*arguments, **options):
 def warned(version):
     """Every warning's message, as one text."""
     return "\n".join(warning["message"] for warning in version["warnings"])
+
+
+def warning_codes(answer):
+    return [warning["code"] for warning in answer["warnings"]]

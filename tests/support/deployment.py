@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sqlite3
 import subprocess
 import uuid
 from pathlib import Path
@@ -71,6 +72,13 @@ class Deployment:
     def run(self, *arguments, env=None):
         """Run a subcommand, such as `fsck` or `token list`, to its end."""
         return statehouse(*arguments, *self.flags, env=self.env | (env or {}))
+
+    def sql(self, statement):
+        """Run a statement on the database, and return the first value of its result as text."""
+        if self.postgres:
+            return self.postgres.sql(statement, self.name)
+        with contextlib.closing(sqlite3.connect(self.data_dir / "catalog.db", timeout=30)) as catalog, catalog:
+            return "".join(str(row[0]) for row in catalog.execute(statement).fetchmany(1))
 
     def objects(self):
         """The size of each stored object, by key."""

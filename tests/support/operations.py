@@ -6,7 +6,6 @@ import http.client
 import json
 import random
 import socket
-import sqlite3
 from urllib.parse import urlsplit
 
 import torch
@@ -78,11 +77,7 @@ def sample(server, name, **labels):
 
 def delta_chunks(deployment):
     """How many chunks are coded against another."""
-    query = "SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL"
-    if deployment.postgres:
-        return int(deployment.postgres.sql(query, deployment.name))
-    with contextlib.closing(sqlite3.connect(f"file:{deployment.data_dir}/catalog.db?mode=ro", uri=True)) as catalog:
-        return catalog.execute(query).fetchone()[0]
+    return int(deployment.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL"))
 
 
 class Exchange(http.client.HTTPConnection):

@@ -12,7 +12,7 @@ use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{Download, Selected};
 use crate::registry::Prepared;
-use crate::tensor::Digest;
+use crate::tensor::{Digest, split_path};
 
 /// What libraries call a model's weights, and what each calls them as safetensors.
 const STEMS: [(&str, &str); 8] = [
@@ -43,7 +43,7 @@ pub struct Layout<'a> {
 
 /// For a file that some library takes for weights or their index: its folder, with any slash, and its stem.
 fn as_weights(path: &str) -> Option<(&str, &'static str)> {
-    let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+    let (folder, name) = split_path(path);
     let start = name.split(['.', '-']).next()?;
     let is_index = name.contains(".index.") && name.ends_with(".json");
     let is_weights = is_index || name.rsplit_once('.').is_some_and(|(_, extension)| EXTENSIONS.contains(&extension));
@@ -116,7 +116,7 @@ fn cut(selected: Selected, stem: &str, variant: Option<Target>, size: u64) -> Re
     if shards.len() < 2 {
         return Ok([(format!("{stem}{variant}.safetensors"), Prepared::new(selected)?)].into());
     }
-    let (folder, name) = stem.split_at(stem.rfind('/').map_or(0, |slash| slash + 1));
+    let (folder, name) = split_path(stem);
     let (mut files, mut weight_map, mut total_size, count) = (BTreeMap::new(), BTreeMap::new(), 0, shards.len());
     for (number, shard) in (1..).zip(shards) {
         let file = format!("{name}{variant}-{number:05}-of-{count:05}.safetensors");

@@ -1,6 +1,6 @@
 //! Turns a pickle's graph into the value tree. Each node is converted once, so sharing cannot multiply the work.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::graph::{Call, Data, Item, Node, Pickle};
@@ -21,7 +21,9 @@ pub struct Converter<'a, 'r> {
     pub paddle: bool,
     /// Whether any PyTorch tensor was found. Beside those, numpy arrays are not weights.
     has_torch: bool,
-    done: HashMap<u32, Value>,
+    pub(super) done: HashMap<u32, Value>,
+    /// The nodes that a state dict lists as one opaque entry, whatever they hold.
+    pub(super) sealed: HashSet<u32>,
     depth: u32,
     work: u64,
 }
@@ -30,11 +32,24 @@ impl<'a, 'r> Converter<'a, 'r> {
     pub fn new(pickle: &'a Pickle, reading: &'a mut Reading<'r>, torch: TorchFile<'a>) -> Self {
         pickle.note_globals(&mut reading.found.globals);
         let has_torch = pickle.globals().any(|name| name.starts_with("torch._utils._rebuild_"));
-        Self { pickle, reading, torch, paddle: false, has_torch, done: HashMap::new(), depth: 0, work: 0 }
+        Self {
+            pickle,
+            reading,
+            torch,
+            paddle: false,
+            has_torch,
+            done: HashMap::new(),
+            sealed: HashSet::new(),
+            depth: 0,
+            work: 0,
+        }
     }
 
     pub fn root(mut self) -> Result<Value> {
-        self.value(self.pickle.root)
+        let root = self.value(self.pickle.root)?;
+        let unlisted = self.unlisted(&root)?;
+        self.reading.found.unlisted.extend(unlisted);
+        Ok(root)
     }
 
     /// Counts work that shared nodes could otherwise repeat without bound.
@@ -89,6 +104,9 @@ impl<'a, 'r> Converter<'a, 'r> {
 
     fn list(&mut self, items: &[Item]) -> Result<Group> {
         self.spend(items.len())?;
+        if let Some(pairs) = self.named_tensors(items)? {
+            return self.mapping(Kind::Mapping, &pairs);
+        }
         let mut entries = Vec::new();
         for (index, &item) in items.iter().enumerate() {
             let value = self.value(item)?;
@@ -97,6 +115,21 @@ impl<'a, 'r> Converter<'a, 'r> {
             }
         }
         Ok(Group::new(Kind::List, entries))
+    }
+
+    /// The pairs of a list such as `list(model.named_parameters())`, which is a mapping in all but its type.
+    fn named_tensors(&mut self, items: &[Item]) -> Result<Option<Vec<(Item, Item)>>> {
+        let pickle = self.pickle;
+        let mut names = HashSet::new();
+        let mut pairs = Vec::new();
+        for &item in items {
+            let Some(&[name, tensor]) = pickle.list(item) else { return Ok(None) };
+            if !pickle.text(name).is_some_and(|name| names.insert(name)) || self.value(tensor)?.view().is_none() {
+                return Ok(None);
+            }
+            pairs.push((name, tensor));
+        }
+        Ok(Some(pairs).filter(|pairs| !pairs.is_empty()))
     }
 
     pub fn key(&mut self, item: Item) -> Result<Arc<str>> {
@@ -112,9 +145,9 @@ impl<'a, 'r> Converter<'a, 'r> {
     pub fn mapping(&mut self, kind: Kind, pairs: &[(Item, Item)]) -> Result<Group> {
         self.spend(pairs.len())?;
         let mut entries = Vec::with_capacity(pairs.len());
-        for &(key, value) in pairs {
+        for &(key, item) in pairs {
             let key = self.key(key)?;
-            let value = self.value(value).map_err(|error| error.in_entry(&key))?;
+            let value = self.value(item).map_err(|error| error.in_entry(&key))?;
             let is_object =
                 value.tensors() > 0 && value.group().is_some_and(|group| matches!(group.kind, Kind::Object(_)));
             // Entries of a state dict that are not tensors, but that a strict load needs.
@@ -124,6 +157,9 @@ impl<'a, 'r> Converter<'a, 'r> {
                 Some("weight" | "bias") if is_object => Value::Opaque(Opaque::Custom),
                 _ => value,
             };
+            if let (Value::Opaque(_), Item::Node(index)) = (&value, item) {
+                self.sealed.insert(index);
+            }
             entries.push((key, value));
         }
         Ok(Group::new(kind, entries))

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read};
 
+use num_bigint::BigInt;
+
 use super::graph::{Call, Data, Item, Node, Pickle};
 use super::{globals, text};
 use crate::formats::error::{ReadError, Result, corrupt, within};
@@ -57,9 +59,7 @@ impl Machine<'_> {
             b'M' => Item::Int(self.unsigned::<2>()? as i64),
             b'J' => Item::Int(i32::from_le_bytes(self.take()?).into()),
             b'G' => Item::Float(f64::from_be_bytes(self.take()?)),
-            b'I' | b'L' | b'F' => {
-                text::number(opcode, &self.line()?).ok_or_else(|| self.broken("an invalid number"))?
-            }
+            b'I' | b'L' | b'F' => self.spelled_number(opcode)?,
             0x8a => self.unsigned::<1>().and_then(|len| self.long(len))?,
             0x8b => self.unsigned::<4>().and_then(|len| self.long(len))?,
 
@@ -222,16 +222,35 @@ impl Machine<'_> {
         self.add(kind(Data::Inline(bytes.into())))
     }
 
-    /// An integer too large for 64 bits becomes the nearest float: it can only be a plain value.
     fn long(&mut self, len: u64) -> Result<Item> {
         let Data::Inline(bytes) = self.data(len)? else { return Ok(Item::Float(f64::NAN)) };
-        let Some((&top, rest)) = bytes.split_last() else { return Ok(Item::Int(0)) };
-        let exact = rest
-            .iter()
-            .rev()
-            .try_fold(i64::from(top as i8), |value, &byte| Some(value.checked_mul(256)? | i64::from(byte)));
-        let nearest = || rest.iter().rev().fold(f64::from(top as i8), |value, &byte| value * 256.0 + f64::from(byte));
-        Ok(exact.map_or_else(|| Item::Float(nearest()), Item::Int))
+        self.integer(&BigInt::from_signed_bytes_le(&bytes))
+    }
+
+    /// An integer too large for 64 bits becomes its digits, which are exact both as a key and as a plain value.
+    fn integer(&mut self, number: &BigInt) -> Result<Item> {
+        match i64::try_from(number) {
+            Ok(small) => Ok(Item::Int(small)),
+            Err(_) => self.add(Node::Text(Data::Inline(number.to_string().into_bytes().into()))),
+        }
+    }
+
+    /// A number that protocol 0 spells on a line.
+    fn spelled_number(&mut self, opcode: u8) -> Result<Item> {
+        let line = self.line()?;
+        let text = str::from_utf8(&line).unwrap_or_default().trim().trim_end_matches('L');
+        match (opcode, text) {
+            (b'I', "00") => Ok(Item::Bool(false)),
+            (b'I', "01") => Ok(Item::Bool(true)),
+            (b'F', _) if let Ok(number) = text.parse() => Ok(Item::Float(number)),
+            (b'I' | b'L', _)
+                if text.len() as u64 <= INLINE
+                    && let Ok(number) = text.parse() =>
+            {
+                self.integer(&number)
+            }
+            _ => Err(self.broken("an invalid number")),
+        }
     }
 
     fn memo_key(&mut self, opcode: u8) -> Result<u32> {

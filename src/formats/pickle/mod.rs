@@ -9,6 +9,7 @@ mod graph;
 mod machine;
 mod numpy;
 mod text;
+mod unlisted;
 
 pub(super) use convert::Converter;
 pub(super) use graph::{Item, Node, Pickle};

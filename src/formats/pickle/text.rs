@@ -2,17 +2,6 @@
 
 use std::io::{self, BufRead, Read};
 
-use super::Item;
-
-pub fn number(opcode: u8, line: &[u8]) -> Option<Item> {
-    match (opcode, str::from_utf8(line).ok()?.trim().trim_end_matches('L')) {
-        (b'I', "00") => Some(Item::Bool(false)),
-        (b'I', "01") => Some(Item::Bool(true)),
-        (b'F', text) => text.parse().ok().map(Item::Float),
-        (_, text) => text.parse().map(Item::Int).or_else(|_| text.parse().map(Item::Float)).ok(),
-    }
-}
-
 fn hex(digits: &[u8]) -> Option<u32> {
     u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
 }

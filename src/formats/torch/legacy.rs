@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::TorchFile;
 use super::tensors::StorageId;
 use crate::formats::Region;
+use crate::formats::detect::check_end;
 use crate::formats::error::{Result, corrupt};
 use crate::formats::pickle::{Converter, Item, Pickle};
 use crate::formats::reading::Reading;
@@ -49,5 +50,6 @@ pub(super) fn locate(file: &Region, reading: &mut Reading) -> Result<(Pickle, Ha
         position += 8 + region.len();
         storages.insert(key.clone(), reading.storage(key, region)?);
     }
+    check_end(&file.after(position), reading)?;
     Ok((object, storages))
 }

@@ -29,9 +29,12 @@ impl Converter<'_, '_> {
         if is_packed && !class.ends_with("DeQuantize") {
             return Ok(Some(Value::Opaque(Opaque::Quantized)));
         }
-        // A traced graph module is rebuilt by a function that takes its attributes.
-        let traced = arguments.first().filter(|_| class.starts_with("torch.fx.")).map(|&body| pickle.pairs(body));
-        let attributes = traced.as_deref().unwrap_or(attributes);
+        // A traced graph module is rebuilt by a function that takes its attributes. StyleGAN's takes them as `state`.
+        let argument = arguments.first().map(|&first| pickle.pairs(first)).unwrap_or_default();
+        let state = pickle.lookup(&argument, "state").map(|state| pickle.pairs(state)).unwrap_or_default();
+        self.spend(argument.len() + state.len())?;
+        let is_module = |attributes: &&[(Item, Item)]| pickle.lookup(attributes, "_modules").is_some();
+        let Some(attributes) = [attributes, &argument, &state].into_iter().find(is_module) else { return Ok(None) };
         let field = |name| pickle.lookup(attributes, name);
         let (Some(parameters), Some(children)) = (field("_parameters"), field("_modules")) else { return Ok(None) };
         let transient =

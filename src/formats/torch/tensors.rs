@@ -3,7 +3,7 @@
 use super::legacy;
 use crate::formats::error::{Result, corrupt};
 use crate::formats::pickle::{Converter, Item, Node, Pickle};
-use crate::tensor::{Dtype, Opaque, Value, View};
+use crate::tensor::{Dtype, Mark, Opaque, Value, View};
 
 /// The persistent id of a storage.
 pub(super) struct StorageId {
@@ -74,6 +74,14 @@ fn is_shard(class: &str) -> bool {
     matches!(class.rsplit('.').next(), Some("DTensor" | "ShardedTensor" | "FlatParameter" | "LocalShardsWrapper"))
 }
 
+impl Pickle {
+    /// The Python attributes of a tensor, if the call that builds it takes any.
+    pub fn tensor_attributes(&self, function: &str, arguments: &[Item]) -> Option<Item> {
+        let takes_state = function.ends_with("_with_state") || function.contains("._rebuild_from_type");
+        arguments.last().copied().filter(|_| takes_state)
+    }
+}
+
 impl Converter<'_, '_> {
     /// The value of a call, if it builds a tensor.
     pub fn torch_tensor(&mut self, function: &str, arguments: &[Item], state: Item) -> Result<Option<Value>> {
@@ -86,7 +94,27 @@ impl Converter<'_, '_> {
             Some(("torch" | "torch.cuda", name)) if name.ends_with("Tensor") => "Tensor",
             _ => return Ok(None),
         };
-        let state = pickle.list(state).unwrap_or_default();
+        let attributes = pickle.tensor_attributes(function, arguments).map(|state| pickle.pairs(state));
+        // bitsandbytes hangs the scales on the parameter that holds the codes.
+        let has_scales =
+            |name| attributes.iter().any(|pairs| pickle.lookup(pairs, name).is_some_and(|it| it != Item::None));
+        self.spend(attributes.as_ref().map_or(0, Vec::len))?;
+        if has_scales("quant_state") || has_scales("SCB") {
+            return opaque(Opaque::Quantized);
+        }
+        let tensor = self.rebuilt(name, arguments, pickle.list(state).unwrap_or_default())?;
+        let is_single = |tensor: &&Value| tensor.view().is_some_and(|view| view.numel() == 1);
+        if let Some(parameter) =
+            tensor.as_ref().filter(is_single).filter(|_| name == "Parameter" || name.starts_with("_rebuild_parameter"))
+        {
+            self.reading.mark(parameter, Mark::Parameter);
+        }
+        Ok(tensor)
+    }
+
+    fn rebuilt(&mut self, name: &str, arguments: &[Item], state: &[Item]) -> Result<Option<Value>> {
+        let pickle = self.pickle;
+        let opaque = |kind| Ok(Some(Value::Opaque(kind)));
         match (name, arguments) {
             ("_rebuild_tensor" | "_rebuild_tensor_v2", _) => self.dense(arguments, None, arguments.get(6)).map(Some),
             ("_rebuild_tensor_v3", _) => {

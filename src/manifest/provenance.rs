@@ -1,114 +1,60 @@
-//! What a checkpoint says besides its weights: its step, its metrics, and its provenance.
+//! What a checkpoint says about where it came from, as JSON of a bounded size.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use indexmap::IndexMap;
 use serde_json::{Map, Value as Json, json};
 
-use crate::catalog::{GroupInfo, Label, Provenance};
+use crate::catalog::{GroupInfo, Provenance};
 use crate::formats::Checkpoint;
 use crate::normalize::{Flattened, Selection, is_master_key};
 use crate::tensor::{Kind, Real, Value};
 
-const STEP_KEYS: [&str; 4] = ["global_step", "step", "iteration", "epoch"];
 const FRAMEWORKS: [(&str, &str); 4] = [
     ("pytorch-lightning_version", "lightning"),
     ("torch_version", "torch"),
     ("pytorch_version", "torch"),
     ("ds_version", "deepspeed"),
 ];
-const MAX_METRICS: usize = 200;
 const MAX_GROUPS: usize = 100;
 /// About the bytes of JSON kept of the top-level values, and of any one of them.
 const VALUES_BUDGET: i64 = 32 << 10;
 const VALUE_BUDGET: i64 = 12 << 10;
 
-pub(super) struct Facts {
-    pub step: Option<i64>,
-    pub metrics: BTreeMap<Label, Real>,
-    pub provenance: Provenance,
-}
+/// The top-level entries of a checkpoint that hold none of its weights.
+pub(super) struct Beside<'a>(pub Vec<(&'a str, &'a Value)>);
 
-impl Facts {
-    pub fn gather(checkpoint: &Checkpoint, root: &Value, flat: &Flattened, selection: &Selection) -> Self {
-        let chosen: HashSet<usize> = selection.members.iter().map(|(index, _)| *index).collect();
-        let holds_weights: HashSet<&str> =
-            chosen.iter().filter_map(|&index| Some(&**flat.leaves[index].0.first()?)).collect();
-        let beside: Vec<(&str, &Value)> = root
-            .entries()
-            .iter()
-            .map(|(key, value)| (&**key, value))
-            .filter(|(key, _)| !holds_weights.contains(key))
-            .collect();
-        let find = |name: &str| beside.iter().find(|(key, _)| *key == name).map(|(_, value)| *value);
-        let number = |value: &Value| match if let Value::Tensor(view) = value {
-            checkpoint.scalar(view)?
-        } else {
-            value.clone()
-        } {
-            Value::Int(number) => Some(number as f64),
-            Value::Float(number) => Some(number),
-            _ => None,
-        };
+impl<'a> Beside<'a> {
+    pub fn of(checkpoint: &'a Checkpoint, flat: &Flattened, selection: &Selection) -> Self {
+        let holds_weights = top_keys(flat, selection);
+        let entries = checkpoint.root.entries().iter().map(|(key, value)| (&**key, value));
+        Self(entries.filter(|(key, _)| !holds_weights.contains(key)).collect())
+    }
 
-        // A checkpoint may wrap its whole state once, or keep its counters in `meta`.
-        let wrapper = selection.key.as_ref().and_then(|key| root.get(key.rsplit_once('.')?.0));
-        let whole = |value: &Value| number(value).filter(|number| number.fract() == 0.0 && number.abs() < 9e15);
-        let step = STEP_KEYS.iter().find_map(|&key| {
-            let inner = || [wrapper, find("meta")].into_iter().flatten().find_map(|scope| scope.get(key));
-            Some((key, whole(find(key).or_else(inner)?)? as i64))
-        });
-        let mut found: Vec<(String, &Value)> = Vec::new();
-        if root.group().is_some_and(|group| group.kind == Kind::Mapping) {
-            found.extend(beside.iter().map(|&(key, value)| (key.into(), value)));
-        }
-        found.extend(wrapper.iter().flat_map(|scope| scope.entries()).map(|(key, value)| (key.to_string(), value)));
-        for (key, value) in
-            find("metrics").filter(|metrics| is_mapping(metrics)).map(Value::entries).unwrap_or_default()
-        {
-            found.push((key.to_string(), value));
-            found.extend(
-                value
-                    .entries()
-                    .iter()
-                    .filter(|_| is_mapping(value))
-                    .take(MAX_METRICS)
-                    .map(|(inner, value)| (format!("{key}.{inner}"), value)),
-            );
-        }
-        // Lightning's ModelCheckpoint.
-        for (_, callback) in find("callbacks").map(Value::entries).unwrap_or_default().iter().rev() {
-            found.extend(callback.get("best_model_score").map(|score| ("best_model_score".into(), score)));
-            let score = ["current_score", "best_model_score"]
-                .into_iter()
-                .filter_map(|key| callback.get(key))
-                .find(|score| number(score).is_some());
-            found.extend(
-                callback.get("monitor").and_then(Value::text).zip(score).map(|(name, score)| (name.into(), score)),
-            );
-        }
-        let metrics = found.into_iter().filter(|(name, _)| step.is_none_or(|(key, _)| key != name));
-        let metrics = metrics
-            .filter_map(|(name, value)| Some((name.parse().ok()?, Real(number(value)?))))
-            .take(MAX_METRICS)
-            .collect();
-
-        let framework = FRAMEWORKS.iter().find_map(|(key, name)| Some(format!("{name} {:.64}", find(key)?.text()?)));
-        let provenance = Provenance {
-            framework,
-            devices: checkpoint.devices.iter().cloned().collect(),
-            values: values(checkpoint, &beside),
-            groups: groups(flat, &chosen, &holds_weights),
-            globals: checkpoint.globals.iter().cloned().collect(),
-            unsafe_to_load: !checkpoint.globals.is_empty(),
-            loss_scalers: loss_scalers(checkpoint, &beside),
-        };
-        Self { step: step.map(|(_, step)| step), metrics, provenance }
+    pub fn get(&self, name: &str) -> Option<&'a Value> {
+        self.0.iter().find(|(key, _)| *key == name).map(|(_, value)| *value)
     }
 }
 
-fn is_mapping(value: &Value) -> bool {
-    value.group().is_some_and(|group| group.kind == Kind::Mapping)
+fn top_keys<'a>(flat: &'a Flattened, selection: &Selection) -> HashSet<&'a str> {
+    selection.members.iter().filter_map(|(index, _)| Some(&**flat.leaves[*index].0.first()?)).collect()
+}
+
+pub(super) fn provenance(
+    checkpoint: &Checkpoint,
+    beside: &Beside,
+    flat: &Flattened,
+    selection: &Selection,
+) -> Provenance {
+    Provenance {
+        framework: FRAMEWORKS.iter().find_map(|(key, name)| Some(format!("{name} {:.64}", beside.get(key)?.text()?))),
+        devices: checkpoint.devices.iter().cloned().collect(),
+        values: values(checkpoint, &beside.0),
+        groups: groups(flat, selection),
+        globals: checkpoint.globals.iter().cloned().collect(),
+        unsafe_to_load: !checkpoint.globals.is_empty(),
+        loss_scalers: loss_scalers(checkpoint, &beside.0),
+    }
 }
 
 fn values(checkpoint: &Checkpoint, beside: &[(&str, &Value)]) -> Map<String, Json> {
@@ -138,7 +84,9 @@ fn values(checkpoint: &Checkpoint, beside: &[(&str, &Value)]) -> Map<String, Jso
 }
 
 /// Each outermost group that is not part of the weights, and any master parameters inside one.
-fn groups(flat: &Flattened, chosen: &HashSet<usize>, holds_weights: &HashSet<&str>) -> Vec<GroupInfo> {
+fn groups(flat: &Flattened, selection: &Selection) -> Vec<GroupInfo> {
+    let chosen: HashSet<usize> = selection.members.iter().map(|(index, _)| *index).collect();
+    let holds_weights = top_keys(flat, selection);
     let mut groups = IndexMap::<String, (u64, u64)>::new();
     for (_, (path, value)) in flat.leaves.iter().enumerate().filter(|(index, _)| !chosen.contains(index)) {
         let numel = if let Value::Tensor(view) = value { view.numel() } else { 0 };

@@ -1,0 +1,97 @@
+//! Finds the tensors that a pickle holds and its value tree lacks: a module's plain attributes, those of a tensor or
+//! of a dict subclass, and whatever else conversion passes over. It walks the graph itself, so it needs to know none
+//! of those ways.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use super::{Converter, Item, Node};
+use crate::formats::error::Result;
+use crate::tensor::{Group, Value, View};
+
+/// Keys that only tell how Python keeps a module, and are no part of a name.
+const UNNAMED: [&str; 3] = ["_modules", "_parameters", "_buffers"];
+/// More than a warning shows.
+const MOST_NAMED: usize = 20;
+
+/// How the walk reached a node: from which one, and by which key.
+#[derive(Clone, Copy)]
+struct Step {
+    from: Item,
+    key: Item,
+}
+
+impl Converter<'_, '_> {
+    pub(super) fn unlisted(&mut self, root: &Value) -> Result<Vec<String>> {
+        let pickle = self.pickle;
+        let mut listed = HashSet::new();
+        collect_views(root, &mut listed, &mut HashSet::new());
+        let mut steps: Vec<Option<Step>> = vec![None; pickle.nodes.len()];
+        let mut pending = VecDeque::from([(pickle.root, Step { from: Item::None, key: Item::None })]);
+        let mut names = Vec::new();
+        while let Some((item, step)) = pending.pop_front() {
+            let Item::Node(index) = item else { continue };
+            if steps[index as usize].is_some() || self.sealed.contains(&index) {
+                continue;
+            }
+            steps[index as usize] = Some(step);
+            let unkeyed = |inner: &Item| (*inner, Step { from: item, key: Item::None });
+            let keyed = |&(key, inner): &(Item, Item)| [(inner, Step { from: item, key }), unkeyed(&key)];
+            match &pickle.nodes[index as usize] {
+                Node::List(items) => pending.extend(items.iter().map(unkeyed)),
+                Node::Dict(pairs) => pending.extend(pairs.iter().flat_map(keyed)),
+                Node::Call(call) => {
+                    let (function, arguments) = pickle.callee(call);
+                    let Some(tensor) = self.as_tensor(item, function)? else {
+                        pending.extend([&call.arguments, &call.state].into_iter().chain(&call.items).map(unkeyed));
+                        pending.extend(call.entries.iter().flat_map(keyed));
+                        continue;
+                    };
+                    let Some(view) = tensor.view() else { continue };
+                    if view.numel() > 0 && listed.insert(view.clone()) {
+                        names.push(if names.len() < MOST_NAMED { self.name(item, &steps) } else { String::new() });
+                    }
+                    pending.extend(pickle.tensor_attributes(function, arguments).iter().map(unkeyed));
+                }
+                _ => {}
+            }
+        }
+        Ok(names)
+    }
+
+    /// The tensor or opaque entry that a call builds, if it does.
+    fn as_tensor(&mut self, item: Item, function: &str) -> Result<Option<Value>> {
+        let is_converted = matches!(item, Item::Node(index) if self.done.contains_key(&index));
+        if !is_converted && !function.contains("._rebuild_") && !function.starts_with("numpy.core.") {
+            return Ok(None);
+        }
+        Ok(match self.value(item)? {
+            // Beside PyTorch's tensors, an array is wrapped as a foreign object.
+            array if function.starts_with("numpy.core.") && array.group().is_some() => array.get("tensor").cloned(),
+            tensor @ (Value::Tensor(_) | Value::Opaque(_)) => Some(tensor),
+            _ => None,
+        })
+    }
+
+    /// The text keys on the way to a node.
+    fn name(&self, mut item: Item, steps: &[Option<Step>]) -> String {
+        let mut keys = VecDeque::new();
+        while let Item::Node(index) = item
+            && let Some(step) = steps[index as usize]
+            && keys.len() < 32
+        {
+            if let Some(key) = self.pickle.text(step.key).filter(|key| !UNNAMED.contains(&&**key)) {
+                keys.push_front(format!("{key:.100}"));
+            }
+            item = step.from;
+        }
+        if keys.is_empty() { "tensor".into() } else { Vec::from(keys).join(".") }
+    }
+}
+
+fn collect_views(value: &Value, views: &mut HashSet<Arc<View>>, seen: &mut HashSet<*const Group>) {
+    views.extend(value.view().cloned());
+    if let Some(group) = value.group().filter(|group| group.tensors > 0 && seen.insert(std::ptr::from_ref(*group))) {
+        group.entries.iter().for_each(|(_, inner)| collect_views(inner, views, seen));
+    }
+}

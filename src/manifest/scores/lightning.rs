@@ -1,0 +1,75 @@
+//! The scores in the state of Lightning's callbacks.
+//!
+//! `ModelCheckpoint` keeps the score of each file that it saved, and every later checkpoint of the run carries those
+//! along. Only the files' names tell when each was measured.
+
+use super::{Scores, number};
+use crate::catalog::Goal;
+use crate::formats::Checkpoint;
+use crate::manifest::provenance::Beside;
+use crate::tensor::Value;
+
+pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores) {
+    // The first callback has the last word.
+    for (key, callback) in beside.get("callbacks").map(Value::entries).unwrap_or_default().iter().rev() {
+        let goal = match setting(key, "mode").or(callback.get("mode").and_then(Value::text)) {
+            Some("min") => Some(Goal::Min),
+            Some("max") => Some(Goal::Max),
+            _ => None,
+        };
+        let score = |name: &str| number(checkpoint, callback.get(name)?);
+        if let Some(best) = score("best_model_score") {
+            scores.set("best_model_score", Some(best));
+            scores.set_goal("best_model_score", goal);
+        }
+        // `EarlyStopping` names its metric only in its key, and keeps no score of this checkpoint.
+        let monitor = callback.get("monitor").and_then(Value::text);
+        if let Some(name) = monitor.or(setting(key, "monitor")) {
+            scores.set_goal(name, goal);
+        }
+        let Some(monitor) = monitor else { continue };
+        let kept = callback.get("best_k_models").map(Value::entries).unwrap_or_default();
+        let best = callback.get("best_model_path").and_then(Value::text).zip(callback.get("best_model_score"));
+        let saved: Vec<(&str, &Value)> = kept.iter().map(|(path, score)| (&**path, score)).chain(best).collect();
+        let newest = score("current_score").or(score("best_model_score"));
+        let own = match saved.iter().find(|(path, _)| is_this_save(path, checkpoint, beside)) {
+            Some((_, score)) => number(checkpoint, score),
+            // A state that lists no file has carried nothing along.
+            None => score("current_score").filter(|_| saved.is_empty()),
+        };
+        scores.set(monitor, own);
+        scores.stale.extend((own.is_none() && newest.is_some()).then(|| monitor.into()));
+    }
+}
+
+/// A text in a callback's key, such as `ModelCheckpoint{'monitor': 'val_loss', 'mode': 'min'}`.
+fn setting<'a>(key: &'a str, name: &str) -> Option<&'a str> {
+    key.split_once(&format!("'{name}': '"))?.1.split('\'').next()
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}
+
+/// Whether the callback saved a file at the step of this checkpoint.
+fn is_this_save(path: &str, checkpoint: &Checkpoint, beside: &Beside) -> bool {
+    let stated = |name: &str| {
+        let (_, rest) = file_name(path).split_once(&format!("{name}="))?;
+        rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<i64>().ok()
+    };
+    let own = |name: &str| beside.get(name).and_then(Value::int);
+    match (stated("step"), stated("epoch")) {
+        _ if file_name(path) == file_name(&checkpoint.name) => true,
+        (Some(step), _) => own("global_step") == Some(step),
+        (None, Some(epoch)) => own("epoch") == Some(epoch) && ends_an_epoch_validated_once(beside) != Some(false),
+        (None, None) => false,
+    }
+}
+
+fn ends_an_epoch_validated_once(beside: &Beside) -> Option<bool> {
+    let fit = beside.get("loops")?.get("fit_loop")?;
+    let is_last_batch = matches!(fit.get("epoch_loop.batch_progress")?.get("is_last_batch")?, Value::Bool(true));
+    // `total` counts the batches of all of this epoch's validations, and `current` those of the last.
+    let validated = |scope: &str| fit.get("epoch_loop.val_loop.batch_progress")?.get(scope)?.get("ready")?.int();
+    Some(is_last_batch && validated("total") == validated("current"))
+}

@@ -1,0 +1,174 @@
+//! Finds the checkpoint among the files of an upload. Any other file that may hold weights is named in a warning.
+
+use std::collections::BTreeSet;
+
+use super::state::training_state;
+use super::{Flattened, NormalizeError, as_group, select};
+use crate::formats::{Checkpoint, ReadError, Save, Scratch, Upload};
+use crate::tensor::{Group, Kind, Warning, quoted, split_path};
+
+/// In the order in which transformers and peft look for them.
+const USUAL_NAMES: [&str; 6] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.safetensors.index.json",
+];
+
+pub struct Opened {
+    /// Its root is a group.
+    pub checkpoint: Checkpoint,
+    /// The other files that read as checkpoints, such as an optimizer's state.
+    pub others: Vec<Checkpoint>,
+    /// The side files that may hold weights, by index.
+    pub other_weights: BTreeSet<usize>,
+}
+
+struct Found<'a> {
+    name: &'a str,
+    save: &'a Save,
+    outcome: Result<Checkpoint, ReadError>,
+    holds_weights: bool,
+}
+
+/// `weights` names the checkpoint, if the publisher did.
+pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result<Opened, ReadError> {
+    let mut saves = upload.saves()?;
+    let is_named = |save: &Save| {
+        let mut names = save.files.iter().map(|&index| upload.files[index].name.as_str());
+        names.any(|name| weights.is_some() && (weights == Some(name) || weights == name.strip_suffix(".index")))
+    };
+    // The likeliest is read first, so that no side file uses up its room in the scratch file.
+    saves.sort_by_key(|save| (Some(upload.name(save)) != weights, !is_named(save), usual_rank(upload.name(save))));
+    if let Some(name) = weights.filter(|_| !saves.first().is_some_and(is_named)) {
+        let files = upload.files.iter().map(|file| file.name.clone()).collect();
+        return Err(ReadError::NoSuchFile { name: name.into(), files });
+    }
+    let mut found = saves.iter().map(|save| Found::read(upload, save, scratch)).collect::<Result<Vec<_>, _>>()?;
+    let chosen = if weights.is_some() || found.len() == 1 { 0 } else { choose(&found)? };
+    let mut checkpoint = found.remove(chosen).outcome?;
+    if let Some(shard) = weights.filter(|name| *name != checkpoint.name && checkpoint.name.ends_with(".json")) {
+        let message = format!("`{shard}` is one shard, so all that `{}` lists are published", checkpoint.name);
+        checkpoint.warnings.push(Warning::new("whole_set", message));
+    }
+
+    let mut other_weights = BTreeSet::new();
+    let mut truncated = BTreeSet::new();
+    let mut others = Vec::new();
+    for Found { name, save, outcome, holds_weights } in found {
+        // An index whose shards are gone holds nothing.
+        let files = &save.files[usize::from(save.is_shard_index())..];
+        other_weights.extend(files.iter().filter(|index| holds_weights && !checkpoint.files.contains(index)));
+        match outcome {
+            Ok(other) if save.is_in_place() => others.push(other),
+            Err(error) if matches!(error.cause(), ReadError::Truncated(_)) => {
+                truncated.insert(save.files[0]);
+                let message = format!("the side file `{name}` seems to be cut short; it is stored as it came");
+                checkpoint.warnings.push(Warning::new("side_file_truncated", message));
+            }
+            _ => {}
+        }
+    }
+    let names: Vec<&str> =
+        other_weights.difference(&truncated).map(|&index| upload.files[index].name.as_str()).collect();
+    for names in names.chunks(20) {
+        let message = format!(
+            "the weights are those of `{}` alone. Those in {} are stored as files, and are not cast or compared by tensor",
+            checkpoint.name,
+            quoted(names)
+        );
+        checkpoint.warnings.push(Warning::new("other_weights", message));
+    }
+    Ok(Opened { checkpoint, others, other_weights })
+}
+
+impl<'a> Found<'a> {
+    fn read(upload: &'a Upload, save: &'a Save, scratch: &Scratch) -> Result<Self, ReadError> {
+        let outcome = match upload.read(save, scratch) {
+            Err(error @ ReadError::Spool(_)) => return Err(error),
+            outcome => outcome.map(|checkpoint| Checkpoint { root: as_group(checkpoint.root), ..checkpoint }),
+        };
+        let holds_weights = match &outcome {
+            Ok(checkpoint) => holds_weights(checkpoint),
+            Err(error) => save.may_hold_weights(error),
+        };
+        Ok(Self { name: upload.name(save), save, outcome, holds_weights })
+    }
+
+    /// A damaged checkpoint still counts as one, so that a healthy neighbour is never published in its place.
+    fn is_checkpoint(&self) -> bool {
+        match &self.outcome {
+            _ if usual_rank(self.name) < USUAL_NAMES.len() => true,
+            Ok(checkpoint) => checkpoint.root.tensors() > 0,
+            Err(error) => self.save.is_broken_checkpoint(error),
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|checkpoint| {
+            let selection = Flattened::of(&checkpoint.root).and_then(|flat| select(checkpoint, &flat, None));
+            !matches!(selection, Err(NormalizeError::Incomplete { .. }))
+        })
+    }
+}
+
+/// Whether a file has any tensor that is not training state. Its name counts as a key, as in `rng_state.pth`.
+fn holds_weights(checkpoint: &Checkpoint) -> bool {
+    let file = Group::new(Kind::Mapping, vec![(split_path(&checkpoint.name).1.into(), checkpoint.root.clone())]);
+    !checkpoint.unlisted.is_empty() || training_state(&file, &checkpoint.marks).contains(&false)
+}
+
+fn usual_rank(path: &str) -> usize {
+    USUAL_NAMES.iter().position(|name| *name == split_path(path).1).unwrap_or(USUAL_NAMES.len())
+}
+
+/// The names under which training loops save everything but the model.
+pub fn is_training_file(path: &str) -> bool {
+    let name = split_path(path).1.to_lowercase();
+    let starts = ["optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args", "trainer_state"];
+    (starts.iter().any(|start| name.starts_with(start)) && !name.contains("config")) || name.ends_with(".pdopt")
+}
+
+/// The position of the checkpoint among saves that are sorted by [`usual_rank`].
+fn choose(found: &[Found]) -> Result<usize, ReadError> {
+    let mut candidates: Vec<usize> = (0..found.len()).filter(|&index| found[index].is_checkpoint()).collect();
+    let is_model = |index: &usize| {
+        let Found { name, holds_weights, .. } = found[*index];
+        usual_rank(name) < USUAL_NAMES.len() || (holds_weights && !is_training_file(name))
+    };
+    if candidates.iter().any(is_model) {
+        candidates.retain(is_model);
+    }
+    let names = |indices: &[usize]| indices.iter().map(|&index| found[index].name.to_owned()).collect::<Vec<_>>();
+    if candidates.is_empty() {
+        // A model in a format that is not read says best what to do.
+        let unread = found.iter().position(|file| file.holds_weights);
+        return unread.ok_or_else(|| ReadError::NoCheckpoint(names(&Vec::from_iter(0..found.len()))));
+    }
+    // A file in a subfolder never wins over one that lies elsewhere: it is a component, or another model.
+    let is_above_all = |index: &&usize| {
+        let (folder, _) = split_path(found[**index].name);
+        candidates.iter().all(|&other| found[other].name.starts_with(folder))
+    };
+    let top: Vec<usize> = candidates.iter().filter(is_above_all).copied().collect();
+    let indexes: Vec<usize> = top.iter().copied().filter(|&index| found[index].save.is_shard_index()).collect();
+    match (&candidates[..], &top[..], &indexes[..]) {
+        (&[only], ..) => Ok(only),
+        (_, &[first, ..], _) if usual_rank(found[first].name) < USUAL_NAMES.len() => Ok(first),
+        (.., &[index]) => {
+            // A later save into the same folder leaves the index of the earlier one behind.
+            let single = found[index].name.strip_suffix(".index.json");
+            Ok(top.iter().copied().find(|&other| Some(found[other].name) == single).unwrap_or(index))
+        }
+        _ => {
+            let broken: Vec<usize> = candidates.iter().copied().filter(|&index| !found[index].is_whole()).collect();
+            match broken.len() == candidates.len() {
+                // Naming one would not help, and its own refusal says what would.
+                true => Ok(broken[0]),
+                false => Err(ReadError::Ambiguous { files: names(&candidates), broken: names(&broken) }),
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Finds the codes and scales of quantized layers. Libraries store both as ordinary tensors, but neither holds values
+//! that may be cast, and codes hold none that may be compared.
+
+use std::collections::HashSet;
+
+use super::state::words;
+use crate::tensor::Dtype;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Quantized {
+    Codes,
+    /// Anything else that decoding needs, such as scales, zero points and code books.
+    Scales,
+}
+
+/// Names that only codes have, even where they are packed in floats.
+const CODES: [&str; 5] = ["qweight", "q_weight", "weight_packed", "W_q", "codes"];
+const SCALE_WORDS: [&str; 9] = ["scale", "scales", "absmax", "amax", "scb", "zero", "zeros", "biases", "codebooks"];
+/// The scales of activations and of the key-value cache, which lie in layers without codes.
+const ACTIVATION_SCALES: [&str; 9] =
+    ["input_scale", "output_scale", "act_scale", "k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "_amax"];
+
+struct Name<'a> {
+    whole: &'a str,
+    /// The layer that owns it. A quantized weight may have parts of its own, as in `fc.weight.absmax`.
+    layer: &'a str,
+    /// The rest.
+    own: &'a str,
+}
+
+impl<'a> Name<'a> {
+    fn of(whole: &'a str) -> Self {
+        let cut = whole.rfind(".weight.").or(whole.rfind(['.', '/'])).filter(|_| !whole.starts_with("weight."));
+        let (layer, own) = cut.map_or(("", whole), |cut| (&whole[..cut], &whole[cut + 1..]));
+        Self { whole, layer, own }
+    }
+
+    fn is_scale(&self) -> bool {
+        words(self.own).iter().any(|word| SCALE_WORDS.contains(&word.as_str()))
+    }
+
+    /// Whether it stands where a layer's weight does. Keras numbers a layer's variables, from its kernel.
+    fn is_weight(&self) -> bool {
+        matches!(self.own, "weight" | "kernel")
+            || self.own.starts_with("weight._data")
+            || self.whole.ends_with("/vars/0")
+    }
+}
+
+/// Integers too narrow to be indices, and floats of 8 bits or fewer.
+fn can_be_codes(dtype: Dtype) -> bool {
+    !dtype.component().is_float() && dtype != Dtype::Bool && dtype.size() <= 4
+}
+
+fn is_small_float(dtype: Dtype) -> bool {
+    dtype.name().starts_with("F8")
+}
+
+/// For each tensor, given by name, dtype and rank, its part in a quantized layer.
+pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
+    if !tensors.iter().any(|(name, dtype, _)| can_be_codes(*dtype) || CODES.iter().any(|codes| name.ends_with(codes))) {
+        return vec![None; tensors.len()];
+    }
+    let names: Vec<Name> = tensors.iter().map(|(name, ..)| Name::of(name)).collect();
+    // bitsandbytes describes each packed tensor under that tensor's own name.
+    let described =
+        |name: &Name<'_>| name.whole.rfind(".quant_state.").or(name.whole.strip_suffix(".absmax").map(str::len));
+    let packed: HashSet<&str> = names.iter().filter_map(|name| Some(&name.whole[..described(name)?])).collect();
+    let scaled: HashSet<&str> = names.iter().filter(|name| name.is_scale()).map(|name| name.layer).collect();
+    let is_codes = |(name, &(_, dtype, rank)): (&Name, &(&str, Dtype, usize))| match () {
+        _ if packed.contains(name.whole) => true,
+        _ if CODES.contains(&name.own) => scaled.contains(name.layer) || (can_be_codes(dtype) && name.own != "codes"),
+        _ if !can_be_codes(dtype) || name.is_scale() => false,
+        // A float8 weight without a scale holds its values.
+        _ if name.is_weight() => scaled.contains(name.layer) || (rank >= 2 && !is_small_float(dtype)),
+        _ => scaled.contains(name.layer) && rank >= 2,
+    };
+    let codes: Vec<bool> = names.iter().zip(tensors).map(is_codes).collect();
+    let coded = || names.iter().zip(&codes).filter(|(_, is_codes)| **is_codes).map(|(name, _)| name);
+    let with_zero_point = names.iter().filter(|name| name.own.ends_with("zero_point"));
+    let with_codes: HashSet<&str> = coded().chain(with_zero_point).map(|name| name.layer).collect();
+    // Where the codes are the layer's weight, all else but its bias serves them, whatever it is called.
+    let replaced = coded().filter(|name| name.is_weight() || CODES.contains(&name.own));
+    let replaced: HashSet<&str> = replaced.map(|name| name.layer).collect();
+    let is_scales = |name: &Name| {
+        name.whole.rsplit_once('.').is_some_and(|(owner, _)| packed.contains(owner))
+            || (replaced.contains(name.layer) && name.own != "bias")
+            || (with_codes.contains(name.layer) && name.is_scale())
+            || (!with_codes.is_empty() && ACTIVATION_SCALES.contains(&name.own))
+    };
+    let part = |(name, is_codes): (&Name, &bool)| match is_codes {
+        true => Some(Quantized::Codes),
+        false => is_scales(name).then_some(Quantized::Scales),
+    };
+    names.iter().zip(&codes).map(part).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Quantized::{Codes, Scales};
+    use super::quantized;
+    use crate::tensor::Dtype::*;
+
+    #[test]
+    fn each_librarys_codes_and_scales_are_found_and_nothing_else() {
+        let cases = [
+            ("bnb4.weight", BF16, 2, Some(Codes)),
+            ("bnb4.weight.absmax", F32, 1, Some(Scales)),
+            ("bnb4.weight.nested_quant_map", F32, 1, Some(Scales)),
+            ("bnb4.weight.quant_state.bitsandbytes__nf4", U8, 1, Some(Scales)),
+            ("bnb4.bias", F32, 1, None),
+            ("bnb8.weight", I8, 2, Some(Codes)),
+            ("bnb8.SCB", F32, 1, Some(Scales)),
+            ("gptq.qweight", I32, 2, Some(Codes)),
+            ("gptq.qzeros", I32, 2, Some(Codes)),
+            ("gptq.scales", F16, 2, Some(Scales)),
+            ("fp8.weight", F8E4M3, 2, Some(Codes)),
+            ("fp8.weight_scale_inv", F32, 2, Some(Scales)),
+            ("attn.k_scale", F32, 0, Some(Scales)),
+            ("hqq.W_q", F16, 2, Some(Codes)),
+            ("hqq.zero", F16, 2, Some(Scales)),
+            ("quanto.weight._data._data", U8, 2, Some(Codes)),
+            ("quanto.weight._shift", F32, 2, Some(Scales)),
+            ("mlx.weight", U32, 2, Some(Codes)),
+            ("mlx.biases", F16, 2, Some(Scales)),
+            ("experts.up_proj", F8E4M3, 3, Some(Codes)),
+            ("experts.up_proj_scale", F32, 3, Some(Scales)),
+            ("experts.up_proj_bias", F32, 2, None),
+            ("layers/dense/vars/0", I8, 2, Some(Codes)),
+            ("layers/dense/vars/2", F32, 1, Some(Scales)),
+            ("unscaled.weight", F8E4M3, 2, None),
+            ("norm.scale", F32, 1, None),
+            ("logit_scale", F32, 0, None),
+            ("h.0.attn.bias", U8, 4, None),
+            ("h.0.attn.masked_bias", F32, 0, None),
+            ("vq.codes", F32, 2, None),
+        ];
+        let found = quantized(&cases.map(|(name, dtype, rank, _)| (name, dtype, rank)));
+        for ((name, .., expected), found) in cases.iter().zip(found) {
+            assert_eq!(found, *expected, "{name}");
+        }
+    }
+}

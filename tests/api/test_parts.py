@@ -1,0 +1,199 @@
+"""A part of a model is never published as the whole, and a refusal's advice leads to the whole."""
+
+import argparse
+import io
+import json
+import re
+import runpy
+import sys
+import tarfile
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from support.checkpoints import Net, assert_same, randn, saved, state, written_by
+from support.client import ok, problem, version_path, warned, warning_codes
+from support.deployment import statehouse
+from torch import nn
+
+A, B = {"a": randn(2)}, {"b": randn(3)}
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+SHARDS = {FIRST: safetensors.torch.save(A), SECOND: safetensors.torch.save(B)}
+INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": FIRST, "b": SECOND}})}
+SINGLE = {"model.safetensors": safetensors.torch.save(state())}
+
+
+def under(folder, files):
+    return {f"{folder}/{name}": data for name, data in files.items()}
+
+
+def assert_part(response, *mentions):
+    return problem(response, 422, *mentions, code="incomplete_weights")["detail"]
+
+
+@pytest.mark.parametrize(("present", "missing"), [(FIRST, SECOND), (SECOND, FIRST)])
+@pytest.mark.parametrize("beside", [{}, {"config.json": "{}"}], ids=["alone", "with a configuration"])
+def test_one_numbered_shard_is_refused(embedded, model, present, missing, beside):
+    assert_part(embedded.upload_files(model, {present: SHARDS[present]} | beside), missing)
+    assert_part(embedded.upload_files(model, {present: SHARDS[present]} | beside, weights=present), missing)
+
+
+@pytest.mark.parametrize("index", [{}, INDEX], ids=["no index", "index"])
+def test_naming_one_shard_gives_the_whole_set(embedded, model, index):
+    assert SECOND in warned(embedded.publish_files(model, SHARDS | index, weights=SECOND))
+    assert_same(embedded.weights(model), A | B)
+
+
+def test_shards_without_an_index_are_joined_by_their_numbers(embedded, model):
+    assert warning_codes(embedded.publish_files(model, SHARDS)) == ["no_shard_index"]
+    assert_same(embedded.weights(model), A | B)
+
+
+def test_an_index_must_list_all_its_shards(embedded, model):
+    short = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": FIRST}})}
+    assert_part(embedded.upload_files(model, SHARDS | short), SECOND)
+    assert warning_codes(embedded.publish_files(model, {FIRST: SHARDS[FIRST]} | short)) == ["possible_shard"]
+
+
+@pytest.mark.parametrize("folder", [None, "bert"])
+@pytest.mark.parametrize(
+    ("beside", "codes"),
+    [(SHARDS | INDEX, ["other_weights"]), (under("old", SHARDS | INDEX), ["other_weights"]), (INDEX, [])],
+    ids=["stale shards", "a subfolder's index", "an index left behind"],
+)
+def test_model_safetensors_wins_as_it_does_in_transformers(embedded, model, folder, beside, codes):
+    files = beside | SINGLE
+    assert warning_codes(embedded.publish_files(model, under(folder, files) if folder else files)) == codes
+    assert_same(embedded.weights(model), state())
+
+
+def test_one_component_of_a_pipeline_is_not_taken_for_it(embedded, model):
+    files = under("unet", SHARDS | INDEX) | under("text_encoder", SINGLE) | {"model_index.json": "{}"}
+    problem(embedded.upload_files(model, files), 422, "unet/", "text_encoder/", code="ambiguous_checkpoint")
+
+
+RANK = {"model": {"embedding.weight": randn(2, 2)}}
+RANKS = {
+    "tensor parallel": {"a.pt": RANK | {"args": argparse.Namespace(tensor_model_parallel_size=2)}},
+    "pipeline parallel": {"a.pt": RANK | {"args": argparse.Namespace(pipeline_model_parallel_size=4)}},
+    "DeepSpeed": {"a.pt": RANK | {"mp_world_size": 2}},
+    "Megatron's folders": {f"mp_rank_0{rank}/model_optim_rng.pt": RANK for rank in range(2)},
+    "Llama": {f"consolidated.0{rank}.pth": RANK for rank in range(2)},
+    "verl": {"model_world_size_2_rank_1.pt": RANK},
+    "ZeRO 3": {"zero_pp_rank_0_mp_rank_00_model_states.pt": RANK},
+    "placeholders": {"a.pt": {"fc.weight": torch.empty(0), "norm.weight": randn(4)}},
+    "only empty tensors": {"a.pt": {"a": torch.empty(0), "b": torch.empty(0, 4)}},
+}
+
+
+@pytest.mark.parametrize("ranks", RANKS.values(), ids=RANKS)
+def test_a_rank_is_refused_even_when_it_is_named(embedded, model, ranks):
+    files = {name: saved(checkpoint) for name, checkpoint in ranks.items()}
+    assert_part(embedded.upload_files(model, files), "shard")
+    assert_part(embedded.upload_files(model, files, weights=next(iter(files))), "shard")
+
+
+def test_llamas_first_rank_is_known_by_its_width(embedded, model):
+    def files(columns):
+        weights = {"layers.0.attention.wo.weight": randn(8, columns)}
+        return {"consolidated.00.pth": saved(weights), "params.json": '{"dim": 8}'}
+
+    assert_part(embedded.upload_files(model, files(4)), "params.json")
+    embedded.publish_files(model, files(8))
+
+
+def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
+    checkpoint = RANK | {"args": argparse.Namespace(tensor_model_parallel_size=1, data_parallel_size=8)}
+    embedded.publish_files(model, {"mp_rank_00/model_optim_rng.pt": saved(checkpoint)})
+    assert_same(embedded.weights(model), RANK["model"])
+
+
+def test_an_empty_tensor_that_may_be_meant_is_named(embedded, model):
+    assert "`probe`" in warned(embedded.publish(model, state() | {"probe": torch.empty(0)}))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("preserved", [[], ["fc"]], ids=["wholly", "but for one layer"])
+def test_frozen_torchscript_is_refused(embedded, model, preserved):
+    buffer = io.BytesIO()
+    torch.jit.save(torch.jit.freeze(torch.jit.script(Net().eval()), preserved), buffer)
+    assert_part(embedded.upload(model, buffer.getvalue()), "frozen", "constants")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("weights", [state(), A], ids=["a network", "one tensor"])
+def test_a_dcp_folder_is_refused_and_the_advice_gives_the_model(embedded, model, tmp_path, monkeypatch, weights):
+    monkeypatch.chdir(tmp_path)
+    dcp.save({"model": weights}, checkpoint_id="FOLDER", no_dist=True)
+    result = statehouse("push", "FOLDER", model, "--alias", "prod", "--url", embedded.url, "--state-dir", "state")
+    assert result.returncode == 3
+    problem(embedded.get(version_path(model)), 404)
+    assert_part(embedded.upload_files(model, {file.name: file.read_bytes() for file in tmp_path.glob("FOLDER/*")}))
+
+    command = re.search(r"`python -m (.*?)`", result.stderr)[1].split()
+    monkeypatch.setattr(sys, "argv", command)
+    runpy.run_module(command[0], run_name="__main__")
+    embedded.publish(model, (tmp_path / "model.pt").read_bytes())
+    assert_same(embedded.weights(model), weights)
+
+
+def test_a_rank_of_dcp_as_safetensors_is_refused(embedded, model):
+    def piece(offset):
+        return safetensors.torch.save(A, {"DCP_SHARDING_INFO": json.dumps({"a": {"saved_offsets": [offset]}})})
+
+    assert_part(embedded.upload_files(model, {"shard-00001-model-00001-of-00001.safetensors": piece(0)}))
+    assert_part(embedded.upload(model, piece(2)))
+    assert warning_codes(embedded.publish(model, piece(0))) == ["possible_shard"]
+
+
+@pytest.mark.parametrize(("fixture", "format"), [("keras-bf16", "hdf5"), ("keras-shards", "hdf5-sharded")])
+def test_keras_bfloat16_and_shards_hold_what_keras_does(server, model, fixture, format):
+    files = written_by(fixture)
+    expected = safetensors.torch.load(files.pop("expected.safetensors"))
+    version = server.publish_files(model, files)
+    assert (version["format"], version["warnings"]) == (format, [])
+    assert_same(server.weights(model), expected)
+
+
+def test_keras_shards_need_their_index(embedded, model):
+    shards = {name: data for name, data in written_by("keras-shards").items() if name.endswith(".h5")}
+    for files in [shards, *({name: data} for name, data in shards.items())]:
+        assert_part(embedded.upload_files(model, files), "Keras", ".weights.json")
+    embedded.publish_files(model, {"epoch_00003.weights.h5": written_by("keras-bf16")["m.weights.h5"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "what"), [("flax_model.msgpack", "Flax"), ("model.onnx", "ONNX"), ("events.out.tfevents.0", "TensorBoard")]
+)
+def test_a_format_that_is_not_read_is_named(embedded, model, name, what):
+    problem(embedded.upload(model, written_by("other-formats")[name]), 422, what, code="not_a_checkpoint")
+
+
+def test_a_folder_with_only_a_flax_model_says_so(embedded, model):
+    files = written_by("other-formats") | {"config.json": "{}"}
+    problem(embedded.upload_files(model, files), 422, "flax_model.msgpack", "msgpack_restore")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pt2_archive_is_named_and_the_advice_gives_the_weights(embedded, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = nn.Linear(3, 2)
+    torch.export.save(torch.export.export(net, (randn(1, 3),)), "net.pt2")
+    detail = problem(embedded.upload(model, (tmp_path / "net.pt2").read_bytes()), 422, ".pt2")["detail"]
+    exec(re.search(r"`(torch\.save.*)`", detail)[1], {"torch": torch, "path": "net.pt2"})
+    embedded.publish(model, (tmp_path / "model.pt").read_bytes())
+    assert_same(embedded.weights(model), net.state_dict())
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_nemo_archive_is_named_and_its_files_publish(embedded, model, mode):
+    files, buffer = {"./model_config.yaml": b"a: 1\n", "./model_weights.ckpt": saved(state())}, io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    problem(embedded.upload(model, buffer.getvalue()), 422, ".nemo", "model_weights.ckpt")
+    ok(embedded.upload_files(model, files), 201)
+    assert_same(embedded.weights(model), state())
