@@ -49,6 +49,8 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
     let (header, first_data) = locate(&above);
     above.truncate(first_data);
     let header = above.remove(header);
+    // numpy writes its header as a comment.
+    let names: Vec<&str> = header.iter().map(|name| name.trim_start_matches("# ")).collect();
     let records = || records().skip(first_data);
     let decimal_comma = records()
         .any(|record| record.iter().any(|cell| with_decimal_comma(cell).is_some() && !may_be_grouped(cell, ',')));
@@ -73,7 +75,8 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
     };
     // Logs that were joined repeat whatever stands above their data.
     let repeats = |record: &csv::StringRecord| *record == header || above.contains(record);
-    for record in records().filter(|record| !repeats(record)) {
+    let is_comment = |record: &csv::StringRecord| record[0].starts_with("# ");
+    for record in records().filter(|record| !repeats(record) && !is_comment(record)) {
         // A first column without a name is a data frame's index.
         let unnamed = record
             .iter()
@@ -91,7 +94,7 @@ pub(super) fn rows(text: &str, mut visit: impl FnMut(Row) -> Result<(), String>)
                 ),
             ));
         }
-        let fields = header.iter().zip(&record).filter(|(name, text)| !name.is_empty() && !text.is_empty());
+        let fields = names.iter().copied().zip(&record).filter(|(name, text)| !name.is_empty() && !text.is_empty());
         let row = fields.map(|(name, text)| Ok((name.to_owned(), cell(name, text)?))).collect::<Result<Row, String>>();
         row.and_then(&mut visit).map_err(|reason| fail(&record, reason))?;
     }

@@ -11,12 +11,14 @@ use super::survey::{Place, Survey};
 use super::{csv_log, json_log};
 use crate::catalog::Label;
 use crate::formats::Foreign;
-use crate::tensor::{Real, Warning};
+use crate::tensor::{Real, Warning, quoted};
 
 const MAX_RECORDS: usize = 2_000_000;
 const MAX_NAMES: usize = 10_000;
-pub(super) const STEP_FIELDS: [&str; 5] = ["step", "global_step", "_step", "iteration", "iter"];
-const PHASE_FIELDS: [&str; 4] = ["mode", "phase", "split", "stage"];
+pub(super) const STEP_FIELDS: [&str; 7] =
+    ["step", "global_step", "trainer/global_step", "train/global_step", "_step", "iteration", "iter"];
+/// What other tools call a record's `name`.
+const NAME_FIELDS: [&str; 3] = ["tag", "key", "metric"];
 const PHASES: [&str; 9] = ["train", "training", "val", "valid", "validation", "eval", "dev", "test", "testing"];
 
 #[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
@@ -105,6 +107,14 @@ impl Log {
             (log, outcome) = read(false, log.known);
         }
         log.warnings.extend(outcome?);
+        if log.replaced > 0 && !log.ignored.is_empty() {
+            let message = format!(
+                "later rows replaced {} values of the same step. If {} tells such rows apart, give each kind its own column",
+                log.replaced,
+                quoted(log.ignored.keys())
+            );
+            log.warnings.push(Warning::new("values_replaced", message));
+        }
         match log.records.is_empty() {
             true => Err(LogError { line: 1, reason: "no metric was found; send records with a `name` and a `value`, or a log with a numeric column per metric".into() }),
             false => Ok(log),
@@ -118,6 +128,13 @@ impl Log {
     fn add(&mut self, mut row: Row) -> Result<(), String> {
         let position = |row: &Row, name: &str| row.iter().position(|(field, _)| field.eq_ignore_ascii_case(name));
         let take = |row: &mut Row, name: &str| position(row, name).map(|index| row.remove(index));
+        if position(&row, "value").is_some()
+            && position(&row, "name").is_none()
+            && let Some(index) = NAME_FIELDS.iter().find_map(|name| position(&row, name))
+            && matches!(row[index].1, Cell::Text(_))
+        {
+            row[index].0 = "name".into();
+        }
         let is_valueless =
             |(field, cell): &(String, Cell)| matches!(cell, Cell::Missing) && field.eq_ignore_ascii_case("value");
         if row.iter().any(is_valueless) && position(&row, "name").is_some() {
@@ -134,8 +151,10 @@ impl Log {
         }
         let rank = take(&mut row, "rank").as_ref().map(whole).transpose()?.unwrap_or(0);
         let epoch = position(&row, "epoch").and_then(|index| whole(&row[index]).ok());
-        let phase = PHASE_FIELDS.iter().find_map(|name| match &row[position(&row, name)?].1 {
-            Cell::Text(text) => Some(text.to_lowercase()).filter(|text| PHASES.contains(&text.as_str())),
+        let phase = row.iter().find_map(|(field, cell)| match cell {
+            Cell::Text(text) if !field.eq_ignore_ascii_case("name") => {
+                PHASES.into_iter().find(|phase| text.eq_ignore_ascii_case(phase))
+            }
             _ => None,
         });
         let place = Place { step, epoch, rank, phase };
@@ -158,10 +177,7 @@ impl Log {
                     Cell::Text(text) if self.names.contains(name.as_str()) || looks_numeric(&text) => {
                         return Err(not_a_number(&name, &text));
                     }
-                    Cell::Text(text) => self.ignored.extend(
-                        (self.ignored.len() < MAX_NAMES && !self.ignored.contains_key(&name))
-                            .then(|| (name, format!("{text:.60}"))),
-                    ),
+                    Cell::Text(text) => self.ignore(name, &text),
                 }
             }
             return Ok(());
@@ -174,14 +190,23 @@ impl Log {
         if !(count > 0.0 && count <= 1e18) {
             return Err(format!("`count` is {count}, and must be a positive number of at most 1e18"));
         }
-        match row
-            .iter()
-            .find(|(field, _)| !field.to_lowercase().contains("time") && !field.eq_ignore_ascii_case("epoch"))
-        {
-            Some((field, _)) => {
-                Err(format!("a record has no field `{field}`, only `name`, `value`, `count`, `step` and `rank`"))
+        for (field, cell) in row {
+            match cell {
+                _ if field.to_lowercase().contains("time") || field.eq_ignore_ascii_case("epoch") => {}
+                Cell::Text(text) => self.ignore(field, &text),
+                _ => {
+                    return Err(format!(
+                        "a record has no field `{field}`, only `name`, `value`, `count`, `step` and `rank`"
+                    ));
+                }
             }
-            None => self.push(&name, value, count, &place),
+        }
+        self.push(&name, value, count, &place)
+    }
+
+    fn ignore(&mut self, field: String, text: &str) {
+        if self.ignored.len() < MAX_NAMES {
+            self.ignored.entry(field).or_insert_with(|| format!("{text:.60}"));
         }
     }
 

@@ -13,14 +13,14 @@ pub(super) struct Place {
     pub epoch: Option<i64>,
     pub rank: i64,
     /// Such as `train` or `val`.
-    pub phase: Option<String>,
+    pub phase: Option<&'static str>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
 struct Series {
     name: Arc<str>,
     rank: i64,
-    phase: Option<String>,
+    phase: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub(super) struct Survey {
     counts_epochs_from_zero: bool,
     counts_steps_from_zero: bool,
     highest_step: i64,
-    first_phases: HashMap<Arc<str>, String>,
+    first_phases: HashMap<Arc<str>, &'static str>,
     in_several_phases: BTreeSet<Arc<str>>,
 }
 
@@ -41,15 +41,15 @@ impl Survey {
             return;
         }
         if let Some((epoch, step)) = place.epoch.zip(place.step) {
-            let series = Series { name: name.clone(), rank: place.rank, phase: place.phase.clone() };
+            let series = Series { name: name.clone(), rank: place.rank, phase: place.phase };
             let before = self.newest.insert(series, (epoch, step));
             self.restarts |= before.is_some_and(|(last_epoch, last_step)| epoch > last_epoch && step <= last_step);
             self.counts_epochs_from_zero |= epoch == 0;
             self.counts_steps_from_zero |= step == 0;
             self.highest_step = self.highest_step.max(step);
         }
-        if let Some(phase) = &place.phase
-            && self.first_phases.entry(name.clone()).or_insert_with(|| phase.clone()) != phase
+        if let Some(phase) = place.phase
+            && *self.first_phases.entry(name.clone()).or_insert(phase) != phase
         {
             self.in_several_phases.insert(name.clone());
         }
@@ -68,7 +68,7 @@ impl Survey {
 
     /// A metric's name outside training, if it needs one of its own.
     pub fn name(&self, name: &str, place: &Place) -> Option<String> {
-        let phase = place.phase.as_ref().filter(|phase| !phase.starts_with("train"))?;
+        let phase = place.phase.filter(|phase| !phase.starts_with("train"))?;
         self.in_several_phases.contains(name).then(|| format!("{phase}_{name}"))
     }
 

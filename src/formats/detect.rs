@@ -93,11 +93,11 @@ fn check_other_entries(archive: &Archive, is_read: impl Fn(&str) -> bool, readin
             checkpoints.push(&entry.name);
         }
     }
-    if checkpoints.is_empty() { Ok(()) } else { Err(ReadError::Wrapped(quoted(checkpoints))) }
+    if checkpoints.is_empty() { Ok(()) } else { Err(ReadError::Wrapped("zip", quoted(checkpoints))) }
 }
 
 /// Whether some bytes are in a format that holds tensors, be it one that is read or not.
-fn is_save(file: &Region) -> Result<bool> {
+pub(super) fn is_save(file: &Region) -> Result<bool> {
     match Container::detect(file) {
         Ok(_) => Ok(true),
         Err(ReadError::Foreign(foreign)) => Ok(foreign.holds_weights),
@@ -140,7 +140,7 @@ fn impostor(head: &[u8]) -> ReadError {
         _ if is_text && text.starts_with('<') => "an HTML page, probably an error or a login page",
         _ if is_text && text.starts_with(['{', '[']) => "a JSON document, perhaps an error page",
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'B', b'Z', b'h', ..] | [b'7', b'z', 0xbc, ..] => {
-            "a compressed archive that must be unpacked first"
+            return ReadError::Compressed;
         }
         _ if tensorflow::starts_like_index(head) => return ReadError::Truncated("the TensorFlow index".into()),
         _ if is_text => "plain text",

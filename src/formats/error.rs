@@ -19,8 +19,12 @@ pub enum ReadError {
     Foreign(&'static Foreign),
     #[error("{0}")]
     Unsupported(String),
-    #[error("this zip archive wraps other checkpoints; unpack it, and upload the files inside. It holds: {0}")]
-    Wrapped(String),
+    #[error("this {0} archive wraps other checkpoints; unpack it, and upload the files inside. It holds: {1}")]
+    Wrapped(&'static str, String),
+    #[error("this {0} archive is no checkpoint, and holds none. It holds: {1}")]
+    NothingInside(&'static str, String),
+    #[error("this is a compressed archive, not a checkpoint; unpack it first")]
+    Compressed,
     #[error(
         "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file, {}",
         super::parts::JOIN_DCP
@@ -71,9 +75,13 @@ impl ReadError {
         match self {
             Self::Empty => "empty_upload",
             Self::LfsPointer => "lfs_pointer",
-            Self::NotACheckpoint(_) | Self::Unrecognized | Self::NoCheckpoint(_) => "not_a_checkpoint",
+            Self::NotACheckpoint(_) | Self::Compressed | Self::Unrecognized | Self::NoCheckpoint(_) => {
+                "not_a_checkpoint"
+            }
             Self::Foreign(foreign) => foreign.code,
-            Self::Unsupported(_) | Self::Wrapped(_) | Self::SeveralSaves => "unsupported_format",
+            Self::Unsupported(_) | Self::Wrapped(..) | Self::NothingInside(..) | Self::SeveralSaves => {
+                "unsupported_format"
+            }
             Self::Part { .. } => "incomplete_weights",
             Self::Truncated(_) => "truncated",
             Self::Corrupt(_) | Self::StorageTooShort { .. } => "corrupt",

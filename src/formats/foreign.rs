@@ -25,11 +25,11 @@ static TFLITE: Foreign = model("a TensorFlow Lite model", FROM_SOURCE);
 static ONNX: Foreign = model("an ONNX model", FROM_SOURCE);
 static FLAX: Foreign = model(
     "a Flax msgpack checkpoint",
-    "convert it with `safetensors.numpy.save_file(flax.traverse_util.flatten_dict(flax.serialization.msgpack_restore(open(path, 'rb').read()), sep='.'), 'model.safetensors')`",
+    "convert it with `pickle.dump(flax.serialization.msgpack_restore(open(path, 'rb').read()), open('model.pkl', 'wb'))`, and publish that",
 );
 static ORBAX: Foreign = model(
     "a file of an Orbax checkpoint",
-    "restore it with Orbax, and convert it with `safetensors.numpy.save_file(flax.traverse_util.flatten_dict(params, sep='.'), 'model.safetensors')`",
+    "convert its folder with `pickle.dump(orbax.checkpoint.StandardCheckpointer().restore(folder), open('model.pkl', 'wb'))`, and publish that",
 );
 static PT2: Foreign = archive(
     "a `.pt2` archive of `torch.export`",
@@ -43,7 +43,7 @@ static TENSORBOARD: Foreign = Foreign {
     holds_weights: false,
     ..model(
         "a TensorBoard event file",
-        "it holds no weights. Export its scalars with `tbparse.SummaryReader(path, pivot=True).scalars.to_csv('log.csv')`, and send that to a version's `/metrics`",
+        "it holds no weights. Export its scalars with `tbparse.SummaryReader(path).scalars.to_csv('log.csv')`, and send that to a version's `/metrics`",
     )
 };
 

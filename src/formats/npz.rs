@@ -13,9 +13,7 @@ use crate::tensor::{Opaque, Value, quoted};
 pub(super) fn read(archive: &Archive, reading: &mut Reading) -> Result<Value> {
     if !archive.entries().any(|entry| entry.name.ends_with(".npy")) {
         let names = quoted(archive.entries().map(|entry| &entry.name));
-        return Err(ReadError::Unsupported(format!(
-            "this zip archive is neither a PyTorch checkpoint nor an npz; unpack it and upload the checkpoint inside. It holds: {names}"
-        )));
+        return Err(ReadError::NothingInside("zip", names));
     }
     let mut found = Vec::new();
     for entry in archive.entries() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use prost::Message;
 
-use super::detect::check_end;
+use super::detect::{check_end, is_save};
 use super::error::{ReadError, Result, corrupt, within};
 use super::pickle::{Converter, Item, Node, Pickle};
 use super::reading::Reading;
@@ -96,10 +96,13 @@ pub(super) fn read_tar(file: &Region, reading: &mut Reading) -> Result<Value> {
     let configs: HashMap<&str, &Region> =
         members.iter().filter_map(|(name, region)| Some((name.strip_suffix(".protobuf")?, region))).collect();
     if configs.is_empty() {
-        return Err(ReadError::Unsupported(format!(
-            "this tar archive is not a whole set of Paddle parameters; unpack it and upload the checkpoint inside. It holds: {}",
-            quoted(members.keys())
-        )));
+        let names = quoted(members.keys());
+        for member in members.values() {
+            if is_save(member)? {
+                return Err(ReadError::Wrapped("tar", names));
+            }
+        }
+        return Err(ReadError::NothingInside("tar", names));
     }
     if let Some(name) = configs.keys().find(|name| !members.contains_key(**name)) {
         return Err(corrupt(format!("parameter `{name}` has no values")));

@@ -24,7 +24,7 @@ pub(super) struct Numbered<'a> {
 
 impl<'a> Numbered<'a> {
     pub fn of(path: &'a str) -> Option<Self> {
-        let (start, rest) = path.split_at(path.rfind("-of-")?);
+        let (start, rest) = path.split_at(path.rfind("-of-").max(path.rfind("_of_"))?);
         let before = start.trim_end_matches(|c: char| c.is_ascii_digit());
         let digits = &start[before.len()..];
         let count = rest["-of-".len()..].split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
@@ -187,6 +187,7 @@ mod tests {
         let second = |path| Numbered::of(path).map(|shard| (shard.nth(2), shard.count));
         assert_eq!(second("a/unet-00001-of-00003.fp16.bin"), Some(("a/unet-00002-of-00003.fp16.bin".into(), 3)));
         assert_eq!(second("model-00001-of-000163.safetensors").unwrap().1, 163);
+        assert_eq!(second("model_00001_of_00003.pt"), Some(("model_00002_of_00003.pt".into(), 3)));
         assert_eq!(second("pytorch_model-1-of-2.bin"), Some(("pytorch_model-2-of-2.bin".into(), 2)));
         for whole in ["fold-1-of-5.pt", "mixture-of-8.pt", "run-00001-of-00002/model.pt", "model--of-2.pt"] {
             assert_eq!(second(whole), None, "{whole}");

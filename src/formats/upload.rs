@@ -9,6 +9,21 @@ use super::shards::{self, Numbered};
 use super::{Checkpoint, Region, Scratch, limits, parts, tensorflow};
 use crate::tensor::Digest;
 
+/// Only its name can say that a file in an unknown format holds weights.
+const WEIGHTS_EXTENSIONS: [&str; 11] = [
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".safetensors",
+    ".pdiparams",
+    ".params",
+    ".weights",
+    ".onnx_data",
+    ".onnx.data",
+    ".engine",
+];
+
 #[derive(Debug, Clone)]
 pub struct UploadedFile {
     pub name: String,
@@ -40,10 +55,11 @@ impl Save {
     }
 
     /// Whether a save that gave this error may hold weights that are not read, as an export or an archive does.
-    pub fn may_hold_weights(&self, error: &ReadError) -> bool {
+    pub fn may_hold_weights(&self, name: &str, error: &ReadError) -> bool {
         match error.cause() {
             ReadError::Foreign(foreign) => foreign.holds_weights,
-            ReadError::Unsupported(_) | ReadError::Wrapped(_) => true,
+            ReadError::Unsupported(_) | ReadError::Wrapped(..) | ReadError::Compressed => true,
+            ReadError::Unrecognized if WEIGHTS_EXTENSIONS.iter().any(|extension| name.ends_with(extension)) => true,
             _ => self.is_broken_checkpoint(error),
         }
     }
@@ -55,7 +71,9 @@ impl Save {
             ReadError::MissingFile { .. } => true,
             ReadError::Unsupported(_) => matches!(self.container, Some(Container::Table | Container::Hdf5)),
             ReadError::Empty | ReadError::NotACheckpoint(_) | ReadError::Unrecognized => false,
-            ReadError::Foreign(_) | ReadError::Wrapped(_) => false,
+            ReadError::Foreign(_) | ReadError::Wrapped(..) | ReadError::NothingInside(..) | ReadError::Compressed => {
+                false
+            }
             _ => self.container.is_some() || self.files.len() > 1,
         }
     }
@@ -129,7 +147,7 @@ impl Upload {
             return Err(ReadError::Corrupt("it is not a whole TensorFlow index, and may be truncated".into()));
         }
         if save.container.is_some() || name.ends_with(".distcp") {
-            parts::check_name(name, &self.files)?;
+            parts::check_name(name, save.container, &self.files)?;
         }
         let found = Checkpoint { name: name.clone(), files: [save.files[0]].into(), ..Checkpoint::default() };
         let mut reading = Reading { found, scratch, name, files: &self.files };

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::Weights;
 use crate::analysis::python_json;
 use crate::formats::{ReadError, Upload, sibling};
-use crate::tensor::Warning;
+use crate::tensor::{Warning, split_path};
 
 const LAYER_COUNTS: [&str; 4] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers"];
 const LAYER_LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
@@ -14,7 +14,9 @@ const LAYER_LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
 const IRREGULAR: [&str; 2] = ["num_hidden_groups", "num_nextn_predict_layers"];
 
 pub(super) fn check_layers(upload: &Upload, checkpoint: &str, weights: &Weights) -> Result<Option<Warning>, ReadError> {
-    let Some(file) = upload.file(&sibling(checkpoint, "config.json")) else { return Ok(None) };
+    // An adapter need not touch every layer of its base.
+    let is_adapter = split_path(checkpoint).1.starts_with("adapter_");
+    let Some(file) = upload.file(&sibling(checkpoint, "config.json")).filter(|_| !is_adapter) else { return Ok(None) };
     let config = python_json(&file.region.head(1 << 20)?).unwrap_or_default();
     let stated = LAYER_COUNTS.iter().find_map(|key| Some((key, config[key].as_u64()?)));
     let Some((key, stated)) = stated.filter(|_| IRREGULAR.iter().all(|key| config[key].is_null())) else {
@@ -35,7 +37,7 @@ pub(super) fn check_layers(upload: &Upload, checkpoint: &str, weights: &Weights)
     };
     let counts: Vec<u64> = lists.into_values().map(count).collect();
     Ok(counts.iter().max().filter(|_| !counts.contains(&stated)).map(|found| {
-        let message = format!("`{}` has `{key}` {stated}, but the weights have {found} layers", file.name);
+        let message = format!("`{}` has `{key}` {stated}, but the weights count {found}", file.name);
         Warning::new("config_mismatch", message)
     }))
 }

@@ -103,7 +103,7 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     let mut outline = outline(checkpoint, &flat, selection, reading.naming, limit)?;
     let Outline { manifest, views, warnings, .. } = &mut outline;
     warnings.extend(config::check_layers(upload, &checkpoint.name, &manifest.weights)?);
-    warnings.extend(scores.warning());
+    warnings.extend(scores.warnings());
     manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
 
     // The storages of side files only guide how those are cut.

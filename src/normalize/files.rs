@@ -75,7 +75,7 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
         other_weights.difference(&truncated).map(|&index| upload.files[index].name.as_str()).collect();
     for names in names.chunks(20) {
         let message = format!(
-            "the weights are those of `{}` alone. Those in {} are stored as files, and are not cast or compared by tensor",
+            "the weights are those of `{}` alone. Any in {} are stored only as files, which are not cast or compared by tensor; if another is the model, or is newer, name it with `weights=FILE`",
             checkpoint.name,
             quoted(names)
         );
@@ -91,8 +91,8 @@ impl<'a> Found<'a> {
             outcome => outcome.map(|checkpoint| Checkpoint { root: as_group(checkpoint.root), ..checkpoint }),
         };
         let holds_weights = match &outcome {
-            Ok(checkpoint) => holds_weights(checkpoint),
-            Err(error) => save.may_hold_weights(error),
+            Ok(checkpoint) => upload.files.len() == save.files.len() || holds_weights(checkpoint),
+            Err(error) => save.may_hold_weights(upload.name(save), error),
         };
         Ok(Self { name: upload.name(save), save, outcome, holds_weights })
     }

@@ -12,6 +12,7 @@ mod select;
 mod state;
 #[cfg(test)]
 mod tests;
+mod wrappers;
 
 use std::sync::Arc;
 

@@ -2,20 +2,19 @@
 //!
 //! A stored manifest names its other groups through these rules, so a change to them is a new [`Rules`].
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 use serde::{Deserialize, Serialize};
 
+use super::wrappers::{AVERAGED_COUNT, Wrappers};
 use super::{NormalizeError, Path};
 use crate::tensor::{Warning, quoted};
 
 const NEVER_A_USERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 const FAIRSCALE: &str = "_fpw_module";
-/// `AveragedModel`'s own buffer, beside the model that it wraps.
-const AVERAGED_COUNT: &str = "n_averaged";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,43 +44,27 @@ pub struct Renamed<T> {
     /// How many names lost each segment.
     pub stripped: BTreeMap<String, u64>,
     pub warnings: Vec<Warning>,
-    /// Each scope that has a child called `module`, with the number of wrappers around that.
-    wrappers: HashMap<Path, usize>,
-}
-
-/// How the names of one scope start.
-struct Starts<'a> {
-    /// The fewest and the most leading `module` segments of any name.
-    fewest: usize,
-    most: usize,
-    /// The names that have the fewest, without them.
-    beside: Vec<Vec<&'a str>>,
+    wrappers: Wrappers,
 }
 
 impl Naming {
     /// Names each item. Items that get one name must be equal.
     pub fn apply<T: PartialEq>(&self, mut items: Vec<(Path, T)>) -> Result<Renamed<T>, NormalizeError> {
-        let mut renamed = Renamed {
-            named: IndexMap::new(),
-            stripped: BTreeMap::new(),
-            warnings: Vec::new(),
-            wrappers: HashMap::new(),
+        let mut wrappers = self.wrappers(items.iter().map(|(path, _)| path));
+        let is_count = |(own, group): (&Arc<str>, &[Arc<str>])| {
+            own.ends_with(AVERAGED_COUNT)
+                && self.sift_name(own, usize::MAX).0 == [AVERAGED_COUNT]
+                && wrappers.averaged.contains(&self.scope(group, own))
         };
-        if self.rules != Rules::First && !self.keep_names {
-            let averaged = self.find_wrappers(items.iter().map(|(path, _)| path), &mut renamed);
-            let is_count = |(own, group): (&Arc<str>, &[Arc<str>])| {
-                own.ends_with(AVERAGED_COUNT)
-                    && self.sift_name(own, 0).0 == [AVERAGED_COUNT]
-                    && averaged.contains(&self.scope(group, own))
-            };
-            items.retain(|(path, _)| !path.split_last().is_some_and(is_count));
-        }
+        items.retain(|(path, _)| !path.split_last().is_some_and(is_count));
+        let mut warnings = std::mem::take(&mut wrappers.warnings);
+        let mut stripped = BTreeMap::<String, u64>::new();
         let mut named: IndexMap<String, (Path, T)> = IndexMap::new();
         for (path, item) in items {
-            let (name, mut removed) = self.rename(&path, &renamed.wrappers);
+            let (name, mut removed) = self.rename(&path, &wrappers);
             removed.sort_unstable();
             removed.dedup();
-            removed.into_iter().for_each(|segment| *renamed.stripped.entry(segment.into()).or_default() += 1);
+            removed.into_iter().for_each(|segment| *stripped.entry(segment.into()).or_default() += 1);
             match named.entry(name) {
                 Entry::Vacant(slot) => drop(slot.insert((path, item))),
                 Entry::Occupied(slot) if slot.get().1 == item => {}
@@ -95,62 +78,18 @@ impl Naming {
         if !inner.is_empty() && !self.keep_names {
             let message =
                 format!("an inner `module` segment stays in {}; `strip_inner=true` removes it", quoted(inner));
-            renamed.warnings.push(Warning::new("inner_module", message));
+            warnings.push(Warning::new("inner_module", message));
         }
-        renamed.named = named.into_iter().map(|(name, (_, item))| (name, item)).collect();
-        Ok(renamed)
+        let named = named.into_iter().map(|(name, (_, item))| (name, item)).collect();
+        Ok(Renamed { named, stripped, warnings, wrappers })
     }
 
-    /// A wrapper has one child, so a `module` with other submodules beside it is the model's own. Where only some
-    /// names start with it, this decides and says so. Returns the scopes that are `AveragedModel`s.
-    fn find_wrappers<'a, T>(&self, paths: impl Iterator<Item = &'a Path>, renamed: &mut Renamed<T>) -> HashSet<Path> {
-        let mut scopes = IndexMap::<Path, Starts>::new();
-        for (own, group) in paths.filter_map(|path| path.split_last()) {
-            let mut segments = self.sift_name(own, 0).0;
-            let depth = segments[..segments.len() - 1].iter().take_while(|segment| **segment == "module").count();
-            let starts = Starts { fewest: depth, most: depth, beside: Vec::new() };
-            let starts = scopes.entry(self.scope(group, own)).or_insert(starts);
-            if depth < starts.fewest {
-                starts.fewest = depth;
-                starts.beside.clear();
-            }
-            starts.most = starts.most.max(depth);
-            if depth == starts.fewest {
-                starts.beside.push(segments.split_off(depth));
-            }
+    fn wrappers<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Wrappers {
+        if self.rules == Rules::First || self.keep_names {
+            return Wrappers::default();
         }
-        let mut averaged = HashSet::new();
-        let mut warn = |code, message: String| {
-            if !renamed.warnings.iter().any(|warning| warning.code == code) {
-                renamed.warnings.push(Warning::new(code, message));
-            }
-        };
-        for (scope, Starts { fewest, beside, .. }) in scopes.into_iter().filter(|(_, it)| it.fewest < it.most) {
-            let others = quoted(beside.iter().map(|segments| segments.join(".")));
-            if fewest == 0 && beside == [[AVERAGED_COUNT]] {
-                averaged.insert(scope);
-                let message = "this is an `AveragedModel`: the names are those of the model inside it, without `n_averaged`; `keep_names=true` keeps both as they are";
-                warn("averaged_model", message.into());
-            } else if self.strip_inner {
-                continue;
-            } else if fewest == 0 && beside.iter().all(|segments| segments.len() == 1) {
-                warn(
-                    "partial_module",
-                    format!(
-                        "`module` was taken for a wrapper and stripped, although {others} lie outside it; `keep_names=true` keeps it"
-                    ),
-                );
-            } else {
-                renamed.wrappers.insert(scope, fewest);
-                warn(
-                    "partial_module",
-                    format!(
-                        "`module` stays as one of the model's own children, because {others} lie beside it; `strip=module` removes it"
-                    ),
-                );
-            }
-        }
-        averaged
+        let names = paths.filter_map(|path| path.split_last());
+        Wrappers::find(names.map(|(own, group)| (self.scope(group, own), self.sift_name(own, 0).0)), self.strip_inner)
     }
 
     /// The module that a name belongs to once `strip` has been applied: its group, and the prefix that it lost.
@@ -174,13 +113,14 @@ impl Naming {
     }
 
     /// The name, and the segments that it lost. The last segment always stays.
-    fn rename<'a>(&self, path: &'a [Arc<str>], wrappers: &HashMap<Path, usize>) -> (String, Vec<&'a str>) {
+    fn rename<'a>(&self, path: &'a [Arc<str>], wrappers: &Wrappers) -> (String, Vec<&'a str>) {
         let Some((own, group)) = path.split_last().filter(|_| !self.keep_names) else {
             return (path.join("."), Vec::new());
         };
         let outer: Vec<&str> = group.iter().flat_map(|key| key.split('.')).collect();
         let (mut kept, mut removed) = self.sift(&outer, usize::MAX);
-        let modules = if wrappers.is_empty() { None } else { wrappers.get(&self.scope(group, own)) };
+        let limits = &wrappers.around_own_module;
+        let modules = if limits.is_empty() { None } else { limits.get(&self.scope(group, own)) };
         let (inner, lost) = self.sift_name(own, modules.copied().unwrap_or(usize::MAX));
         kept.extend(inner);
         removed.extend(lost);
@@ -234,7 +174,7 @@ mod tests {
             (&["module._orig_mod.module.w", "module._orig_mod.head.w"], &["module.w", "head.w"], &["partial_module"]),
             (&["module.module.w", "module.scale"], &["module.w", "scale"], &["partial_module"]),
             (&["module.a.w", "count"], &["a.w", "count"], &["partial_module"]),
-            (&["n_averaged", "module.module.w"], &["w"], &["averaged_model"]),
+            (&["module.n_averaged", "module.module.module.w"], &["w"], &["averaged_model"]),
         ];
         for (keys, names, warnings) in cases {
             let found = named(&Naming::default(), keys);

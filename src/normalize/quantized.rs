@@ -14,7 +14,9 @@ pub enum Quantized {
 }
 
 /// Names that only codes have, even where they are packed in floats.
-const CODES: [&str; 5] = ["qweight", "q_weight", "weight_packed", "W_q", "codes"];
+const PACKED: [&str; 2] = ["qweight", "weight_packed"];
+/// Names of codes that float weights have too.
+const CODES: [&str; 4] = ["q_weight", "W_q", "codes", "B"];
 const SCALE_WORDS: [&str; 9] = ["scale", "scales", "absmax", "amax", "scb", "zero", "zeros", "biases", "codebooks"];
 /// The scales of activations and of the key-value cache, which lie in layers without codes.
 const ACTIVATION_SCALES: [&str; 9] =
@@ -42,6 +44,8 @@ impl<'a> Name<'a> {
     /// Whether it stands where a layer's weight does. Keras numbers a layer's variables, from its kernel.
     fn is_weight(&self) -> bool {
         matches!(self.own, "weight" | "kernel")
+            || PACKED.contains(&self.own)
+            || CODES.contains(&self.own)
             || self.own.starts_with("weight._data")
             || self.whole.ends_with("/vars/0")
     }
@@ -58,7 +62,8 @@ fn is_small_float(dtype: Dtype) -> bool {
 
 /// For each tensor, given by name, dtype and rank, its part in a quantized layer.
 pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
-    if !tensors.iter().any(|(name, dtype, _)| can_be_codes(*dtype) || CODES.iter().any(|codes| name.ends_with(codes))) {
+    let is_sign = |name: &str| PACKED.iter().chain(&["W_q", "zero_point"]).any(|end| name.ends_with(end));
+    if !tensors.iter().any(|(name, dtype, _)| can_be_codes(*dtype) || is_sign(name)) {
         return vec![None; tensors.len()];
     }
     let names: Vec<Name> = tensors.iter().map(|(name, ..)| Name::of(name)).collect();
@@ -67,9 +72,12 @@ pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
         |name: &Name<'_>| name.whole.rfind(".quant_state.").or(name.whole.strip_suffix(".absmax").map(str::len));
     let packed: HashSet<&str> = names.iter().filter_map(|name| Some(&name.whole[..described(name)?])).collect();
     let scaled: HashSet<&str> = names.iter().filter(|name| name.is_scale()).map(|name| name.layer).collect();
+    let with_zero: HashSet<&str> = names.iter().filter(|name| name.own == "zero").map(|name| name.layer).collect();
     let is_codes = |(name, &(_, dtype, rank)): (&Name, &(&str, Dtype, usize))| match () {
         _ if packed.contains(name.whole) => true,
-        _ if CODES.contains(&name.own) => scaled.contains(name.layer) || (can_be_codes(dtype) && name.own != "codes"),
+        _ if PACKED.contains(&name.own) && scaled.contains(name.layer) => true,
+        // HQQ may keep its codes in floats, and always has a zero. Attention's `W_q` has none.
+        _ if name.own == "W_q" && with_zero.contains(name.layer) => true,
         _ if !can_be_codes(dtype) || name.is_scale() => false,
         // A float8 weight without a scale holds its values.
         _ if name.is_weight() => scaled.contains(name.layer) || (rank >= 2 && !is_small_float(dtype)),
@@ -80,8 +88,7 @@ pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
     let with_zero_point = names.iter().filter(|name| name.own.ends_with("zero_point"));
     let with_codes: HashSet<&str> = coded().chain(with_zero_point).map(|name| name.layer).collect();
     // Where the codes are the layer's weight, all else but its bias serves them, whatever it is called.
-    let replaced = coded().filter(|name| name.is_weight() || CODES.contains(&name.own));
-    let replaced: HashSet<&str> = replaced.map(|name| name.layer).collect();
+    let replaced: HashSet<&str> = coded().filter(|name| name.is_weight()).map(|name| name.layer).collect();
     let is_scales = |name: &Name| {
         name.whole.rsplit_once('.').is_some_and(|(owner, _)| packed.contains(owner))
             || (replaced.contains(name.layer) && name.own != "bias")
@@ -134,10 +141,15 @@ mod tests {
             ("h.0.attn.bias", U8, 4, None),
             ("h.0.attn.masked_bias", F32, 0, None),
             ("vq.codes", F32, 2, None),
+            ("mha.W_q", F32, 2, None),
+            ("mha.scale", F32, 0, None),
+            ("marlin.B", I32, 2, Some(Codes)),
+            ("marlin.s", F16, 2, Some(Scales)),
         ];
         let found = quantized(&cases.map(|(name, dtype, rank, _)| (name, dtype, rank)));
         for ((name, .., expected), found) in cases.iter().zip(found) {
             assert_eq!(found, *expected, "{name}");
         }
+        assert_eq!(quantized(&[("ao.scale", F32, 0), ("ao.zero_point", I64, 0)]), [Some(Scales); 2]);
     }
 }

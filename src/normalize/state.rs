@@ -14,8 +14,11 @@ const SLOTS: [&str; 6] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_b
 /// The ends of the names that Paddle gives to its optimizers' accumulators.
 const PADDLE_SLOTS: [&str; 7] =
     ["_moment1_0", "_moment2_0", "_moment_0", "_velocity_0", "_pow_acc_0", "_mean_square_0", "_momentum_0"];
+/// The length of `torch.get_rng_state()`.
+const CPU_GENERATOR_BYTES: u64 = 5056;
 /// The words that make up the names of scores and counters.
-const SCORE_WORDS: &str = "acc accuracy auc auroc ap avg batch best bleu cer count current dev dice epoch epochs err \
+const SCORE_WORDS: &str = "accs accuracies history losses rewards scores \
+    acc accuracy auc auroc ap avg batch best bleu cer count current dev dice epoch epochs err \
     error eval fid final global iou iter iteration iters last learning loss lowest lpips lr mae map max mean metric min \
     miou mse nll num perplexity ppl prec precision psnr rate recall result return reward rmse rouge running score ssim \
     start step steps test top total train training updates val valid validation wer";
@@ -77,7 +80,20 @@ pub(super) fn is_optimizer(group: &Group) -> bool {
 /// Whether the rules look for no weights in a group. A network is one under any name, unless it is a master copy.
 pub(super) fn is_set_aside(key: &str, group: &Group) -> bool {
     let is_scheduler = group.get("last_epoch").is_some() && group.get("_last_lr").is_some();
-    is_optimizer(group) || is_scheduler || is_master_key(key) || (is_training_key(key) && !is_network(group))
+    let is_single =
+        |(_, value): &(Arc<str>, Value)| value.view().is_none_or(|view| view.numel() == 1) && value.group().is_none();
+    let is_history = group.kind == Kind::List && is_score_key(key) && group.entries.iter().all(is_single);
+    is_optimizer(group)
+        || is_scheduler
+        || is_history
+        || is_master_key(key)
+        || (is_training_key(key) && !is_network(group))
+}
+
+/// A scaler that has none of a loss scaler's fields was fitted to data, and belongs to the model.
+fn is_fitted_scaler(key: &str, group: &Group) -> bool {
+    let is_field = |name: &str| ["growth", "loss_scale", "cur_scale"].iter().any(|part| name.contains(part));
+    has_word(key, &["scaler"]) && !group.entries.iter().any(|(name, _)| is_field(name))
 }
 
 /// Whether a tensor has one element and is not known to be learned.
@@ -104,7 +120,7 @@ impl Within {
         let is_average = has_word(key, &["ema", "swa", "shadow"]);
         let is_slots = matches!(key, "state" | "param_groups" | "defaults") && parent.get("param_groups").is_some();
         let slots = !is_average && (self.slots || is_slots || group.is_some_and(is_paddle_optimizer));
-        if group.is_some_and(is_network) {
+        if group.is_some_and(|group| is_network(group) || is_fitted_scaler(key, group)) {
             return Self { slots, ..Self::default() };
         }
         Self {
@@ -116,13 +132,16 @@ impl Within {
     }
 
     fn makes_state(self, key: &str, value: &Value, marks: &Marks) -> bool {
-        let is_generator_state =
-            |view: &Arc<View>| view.shape.len() == 1 && matches!(view.dtype, Dtype::U8 | Dtype::U32 | Dtype::U64);
+        let is_generator_state = |view: &Arc<View>| match (view.dtype, &view.shape[..]) {
+            (Dtype::U8, [CPU_GENERATOR_BYTES]) => true,
+            (Dtype::U8 | Dtype::U32 | Dtype::U64, [_]) => self.generator,
+            _ => false,
+        };
         self.slots
             || self.masters
             || value.view().and_then(|view| marks.get(view)) == Some(&Mark::TrainingState)
             || (self.bookkeeping && SLOTS.contains(&last_segment(key)))
-            || (self.generator && value.view().is_some_and(is_generator_state))
+            || value.view().is_some_and(is_generator_state)
             || (is_scalar(value, marks) && (self.bookkeeping || is_score_key(key)))
     }
 }

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import lzma
 import pickle
 import random
 
@@ -40,6 +41,7 @@ HIDDEN = {
     "optimizer.ema": {"optimizer": ADAM | {"ema": OTHER}},
     "optimizer.state.0.ema": {"optimizer": SLOT_AVERAGES},
     "noise_schedule": {"noise_schedule": {"betas": randn(10)}},
+    "target_scaler": {"target_scaler": {"mean": torch.tensor(3.0), "std": torch.tensor(2.0)}},
     "master": {"master": OTHER},
     "log_alpha": {"log_alpha": torch.zeros(1, requires_grad=True)},
     "loss_weight": {"loss_weight": torch.tensor(2.0)},
@@ -63,6 +65,7 @@ def test_real_training_state_earns_no_warning(embedded, model):
         "plan": torch.optim.lr_scheduler.StepLR(optimizer, 3).state_dict(),
         "scaler": torch.amp.GradScaler("cpu").state_dict(),
         "rng_states": GENERATORS,
+        "train_losses": [torch.tensor(0.5), torch.tensor(0.25)],
         "best_val_loss": torch.tensor(0.5, requires_grad=True),
     }
     assert embedded.publish(model, checkpoint)["warnings"] == []
@@ -138,6 +141,9 @@ SECOND_FILES = {
     "projection.npy": npy(np.ones(3)),
     "tf_model.h5": written_by("keras-bf16")["m.weights.h5"],
     "onnx/model.onnx": written_by("other-formats")["model.onnx"],
+    "adapters.zip": zipped({"a.pt": saved(OTHER)}),
+    "ema.pt.xz": lzma.compress(saved(OTHER)),
+    "openvino_model.bin": randn(100).numpy().tobytes(),
     "head.pt": b"version https://git-lfs.github.com/spec/v1\n",
 }
 
@@ -145,6 +151,7 @@ SECOND_FILES = {
 @pytest.mark.parametrize("name", SECOND_FILES)
 def test_a_second_file_of_weights_is_named(embedded, model, name):
     quiet = {"config.json": b"{}", "rng_state_0.pth": saved(GENERATORS), "vocabulary.pkl": pickle.dumps({"a": 1})}
+    quiet |= {"code.zip": zipped({"train.py": b"pass"})}
     files = quiet | {name: SECOND_FILES[name], "model.safetensors": safetensors.torch.save(NET)}
     version = embedded.publish_files(model, files)
     assert warning_codes(version) == ["other_weights"]

@@ -45,6 +45,10 @@ SAVED = {
     "unusual units": LIGHTNING.replace("\n", "\npasses,updates,per token,per token\n", 1),
     "N/A": LIGHTNING.replace(",\n", ",N/A\n").replace(",,", ",#N/A,"),
     "dashes": LIGHTNING.replace(",\n", ",-\n").replace(",,", ",None,"),
+    "numpy's header": "# " + LIGHTNING,
+    "a comment": LIGHTNING.replace("\n1,", "\n# resumed\n1,"),
+    "W&B's step": LIGHTNING.replace("step", "trainer/global_step"),
+    "tags": ",step,tag,value\n" + "".join(f"0,{step},{name},{v}\n" for (name, step), v in RECORDS.items()),
     "code fence": f"```csv\n{LIGHTNING}```\n",
     "json": json.dumps(ROWS, indent=2),
     "json lines": "\ufeff" + "\r\n".join(map(json.dumps, ROWS)),
@@ -135,6 +139,11 @@ def test_steps_that_start_again_each_epoch_are_counted_on(embedded, model, path,
 def test_a_resumed_run_replaces_its_steps(embedded, path):
     answer = ok(embedded.post(path, data="epoch,step,loss\n0,10,4\n1,20,3\n2,30,9\n1,20,2\n2,30,1\n")).json()
     assert (answer["warnings"], answer["replaced"], stored(embedded, path)["loss", 30]) == ([], 2, 1)
+
+
+def test_rows_that_only_a_text_tells_apart_are_not_merged_in_silence(embedded, path):
+    answer = ok(embedded.post(path, data="step,corpus,loss\n1,wiki,0.5\n1,code,0.25\n")).json()
+    assert warning_codes(answer) == ["values_replaced"] and "`corpus`" in warned(answer)
 
 
 def test_a_metric_of_several_phases_is_kept_apart(embedded, model, path):

@@ -81,6 +81,8 @@ RANKS = {
     "Megatron's folders": {f"mp_rank_0{rank}/model_optim_rng.pt": RANK for rank in range(2)},
     "Llama": {f"consolidated.0{rank}.pth": RANK for rank in range(2)},
     "verl": {"model_world_size_2_rank_1.pt": RANK},
+    "DeepSeek": {"model0-mp4.pt": RANK},
+    "underscores": {"model_00001_of_00003.pt": RANK},
     "ZeRO 3": {"zero_pp_rank_0_mp_rank_00_model_states.pt": RANK},
     "placeholders": {"a.pt": {"fc.weight": torch.empty(0), "norm.weight": randn(4)}},
     "only empty tensors": {"a.pt": {"a": torch.empty(0), "b": torch.empty(0, 4)}},
@@ -107,6 +109,19 @@ def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
     checkpoint = RANK | {"args": argparse.Namespace(tensor_model_parallel_size=1, data_parallel_size=8)}
     embedded.publish_files(model, {"mp_rank_00/model_optim_rng.pt": saved(checkpoint)})
     assert_same(embedded.weights(model), RANK["model"])
+
+
+def test_a_file_that_is_named_for_a_rank_may_be_a_part(embedded, model):
+    assert warning_codes(embedded.publish_files(model, {"rank0.pt": saved(RANK)})) == ["possible_shard"]
+    assert embedded.publish_files(model, {"lora_rank_8.pt": saved(A)})["warnings"] == []
+
+
+@pytest.mark.parametrize("name", ["flax.pkl", "jax.pkl"])
+def test_the_pickle_that_is_advised_for_flax_gives_its_parameters(embedded, model, name):
+    version = embedded.publish(model, written_by("flax-pickles")[name])
+    kernel = torch.arange(6.0).reshape(2, 3)
+    assert_same(embedded.weights(model), {"dense.kernel": kernel, "head.kernel": kernel.bfloat16()})
+    assert version["step"] == 7
 
 
 def test_an_empty_tensor_that_may_be_meant_is_named(embedded, model):
@@ -136,6 +151,16 @@ def test_a_dcp_folder_is_refused_and_the_advice_gives_the_model(embedded, model,
     runpy.run_module(command[0], run_name="__main__")
     embedded.publish(model, (tmp_path / "model.pt").read_bytes())
     assert_same(embedded.weights(model), weights)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distcp_file_in_safetensors_form_has_advice_of_its_own(embedded, model, tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+    dcp.save(state(), storage_writer=writer, no_dist=True)
+    shard = (tmp_path / "__0_0.distcp").read_bytes()
+    assert_part(embedded.upload_files(model, {"__0_0.distcp": shard}), "rename it `model.safetensors`")
+    embedded.publish_files(model, {"model.safetensors": shard})
+    assert_same(embedded.weights(model), state())
 
 
 def test_a_rank_of_dcp_as_safetensors_is_refused(embedded, model):

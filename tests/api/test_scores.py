@@ -24,6 +24,7 @@ def test_lightnings_score_counts_only_for_the_checkpoint_that_earned_it(embedded
     problem(embedded.upload(model, final, alias="prod"), 422, "no finite value", code="gate_failed")
     version = embedded.publish(model, final)
     assert "drift" not in version["metrics"] and "`drift`" in warned(version)
+    assert warning_codes(version) == ["stale_metrics", "best_so_far"]
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_wrapper_keys_are_tried_in_their_own_order(embedded, model, index):
     "key", ["OPTIM_g", "lr_scheduler", "grad_scaler", "rng_states", "opt", "amp", "loops", "callbacks"]
 )
 def test_a_group_named_as_training_state_is_set_aside_at_any_depth_and_its_arrays_are_named(embedded, model, key):
-    checkpoint = {"G": {"body": NET, key: {"t": randn(5)}}, "D": OTHER, key: [randn(1)]}
+    checkpoint = {"G": {"body": NET, key: {"t": randn(5)}}, "D": OTHER, key: {"growth": randn(1)}}
     assert warned(embedded.publish(model, checkpoint)) == f"not among the weights: `G.{key}`; download each with `key`"
     assert_same(embedded.weights(model), prefixed("G.body.", NET) | prefixed("D.", OTHER))
 

@@ -14,6 +14,13 @@ impl Converter<'_, '_> {
     pub fn numpy(&mut self, function: &str, arguments: &[Item], state: Item) -> Result<Option<Value>> {
         let pickle = self.pickle;
         let invalid = || corrupt("it holds an invalid numpy array");
+        // JAX wraps the call that builds an array on the host, with its arguments and its state.
+        let (function, arguments, state) = match (function, arguments) {
+            ("jax._src.array._reconstruct_array", &[inner, arguments, state, ..]) => {
+                (pickle.global(inner).ok_or_else(invalid)?, pickle.list(arguments).unwrap_or_default(), state)
+            }
+            _ => (function, arguments, state),
+        };
         let (shape, dtype, fortran, data) = match (function, arguments, pickle.list(state).unwrap_or_default()) {
             (
                 "numpy.core.multiarray._reconstruct",
@@ -37,7 +44,9 @@ impl Converter<'_, '_> {
         let Some(view) = self.view(&code, shape.clone()) else {
             return Ok(Some(match pickle.list(data) {
                 Some(&[only]) if shape.is_empty() => self.value(only)?,
-                _ if code[1..].starts_with(['O', 'U', 'S', 'M', 'm']) => Value::Text(format!("<{code} array>").into()),
+                _ if code[1..].starts_with(['O', 'U', 'S', 'M', 'm']) && !code.contains('.') => {
+                    Value::Text(format!("<{code} array>").into())
+                }
                 _ => Value::Opaque(Opaque::Custom),
             }));
         };
@@ -64,6 +73,9 @@ impl Converter<'_, '_> {
     }
 
     fn view(&self, code: &str, shape: Vec<u64>) -> Option<View> {
+        if code == "<ml_dtypes.bfloat16" {
+            return Some(View::new(0, Dtype::BF16, shape));
+        }
         let view = arrays::view(code, shape)?;
         Some(if self.paddle && view.dtype == Dtype::U16 { View { dtype: Dtype::BF16, ..view } } else { view })
     }
@@ -74,7 +86,10 @@ impl Converter<'_, '_> {
         let ("numpy.dtype", [code, ..]) = self.pickle.callee(call) else { return None };
         let order = self.pickle.list(call.state).and_then(|state| self.pickle.text(*state.get(1)?));
         let order = if order.is_some_and(|order| order == ">") { '>' } else { '<' };
-        Some(format!("{order}{}", self.pickle.text(*code).unwrap_or("V".into())))
+        Some(format!(
+            "{order}{}",
+            self.pickle.text(*code).or(self.pickle.global(*code).map(Into::into)).unwrap_or("V".into())
+        ))
     }
 
     /// The contents of a bytes object, however the protocol spells one.

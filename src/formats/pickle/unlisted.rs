@@ -14,12 +14,15 @@ const UNNAMED: [&str; 3] = ["_modules", "_parameters", "_buffers"];
 /// More than a warning shows.
 const MOST_NAMED: usize = 20;
 
-/// How the walk reached a node: from which one, and by which key.
+/// How the walk reached a node: from which one, and by the key in which other.
 #[derive(Clone, Copy)]
 struct Step {
-    from: Item,
-    key: Item,
+    from: u32,
+    key: u32,
 }
+
+/// The root comes from no node, and a list's item has no key.
+const NO_NODE: u32 = u32::MAX;
 
 impl Converter<'_, '_> {
     pub(super) fn unlisted(&mut self, root: &Value) -> Result<Vec<String>> {
@@ -27,7 +30,7 @@ impl Converter<'_, '_> {
         let mut listed = HashSet::new();
         collect_views(root, &mut listed, &mut HashSet::new());
         let mut steps: Vec<Option<Step>> = vec![None; pickle.nodes.len()];
-        let mut pending = VecDeque::from([(pickle.root, Step { from: Item::None, key: Item::None })]);
+        let mut pending = VecDeque::from([(pickle.root, Step { from: NO_NODE, key: NO_NODE })]);
         let mut names = Vec::new();
         while let Some((item, step)) = pending.pop_front() {
             let Item::Node(index) = item else { continue };
@@ -35,8 +38,11 @@ impl Converter<'_, '_> {
                 continue;
             }
             steps[index as usize] = Some(step);
-            let unkeyed = |inner: &Item| (*inner, Step { from: item, key: Item::None });
-            let keyed = |&(key, inner): &(Item, Item)| [(inner, Step { from: item, key }), unkeyed(&key)];
+            let unkeyed = |inner: &Item| (*inner, Step { from: index, key: NO_NODE });
+            let keyed = |&(key, inner): &(Item, Item)| {
+                let key_node = if let Item::Node(key) = key { key } else { NO_NODE };
+                [(inner, Step { from: index, key: key_node }), unkeyed(&key)]
+            };
             match &pickle.nodes[index as usize] {
                 Node::List(items) => pending.extend(items.iter().map(unkeyed)),
                 Node::Dict(pairs) => pending.extend(pairs.iter().flat_map(keyed)),
@@ -49,7 +55,7 @@ impl Converter<'_, '_> {
                     };
                     let Some(view) = tensor.view() else { continue };
                     if view.numel() > 0 && listed.insert(view.clone()) {
-                        names.push(if names.len() < MOST_NAMED { self.name(item, &steps) } else { String::new() });
+                        names.push(if names.len() < MOST_NAMED { self.name(index, &steps) } else { String::new() });
                     }
                     pending.extend(pickle.tensor_attributes(function, arguments).iter().map(unkeyed));
                 }
@@ -74,16 +80,15 @@ impl Converter<'_, '_> {
     }
 
     /// The text keys on the way to a node.
-    fn name(&self, mut item: Item, steps: &[Option<Step>]) -> String {
+    fn name(&self, mut node: u32, steps: &[Option<Step>]) -> String {
         let mut keys = VecDeque::new();
-        while let Item::Node(index) = item
-            && let Some(step) = steps[index as usize]
+        while let Some(Some(step)) = steps.get(node as usize)
             && keys.len() < 32
         {
-            if let Some(key) = self.pickle.text(step.key).filter(|key| !UNNAMED.contains(&&**key)) {
+            if let Some(key) = self.pickle.text(Item::Node(step.key)).filter(|key| !UNNAMED.contains(&&**key)) {
                 keys.push_front(format!("{key:.100}"));
             }
-            item = step.from;
+            node = step.from;
         }
         if keys.is_empty() { "tensor".into() } else { Vec::from(keys).join(".") }
     }

@@ -21,6 +21,9 @@ pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores
         if let Some(best) = score("best_model_score") {
             scores.set("best_model_score", Some(best));
             scores.set_goal("best_model_score", goal);
+            let path = callback.get("best_model_path").and_then(Value::text);
+            let elsewhere = path.filter(|path| !is_this_save(path, checkpoint, beside));
+            scores.best_elsewhere = elsewhere.map(|path| file_name(path).into());
         }
         // `EarlyStopping` names its metric only in its key, and keeps no score of this checkpoint.
         let monitor = callback.get("monitor").and_then(Value::text);

@@ -25,6 +25,8 @@ pub struct Scores {
     pub goals: BTreeMap<Label, Goal>,
     /// The metrics that have a value only from another step.
     stale: Vec<String>,
+    /// The file that earned `best_model_score`, if it is not known to be this one.
+    best_elsewhere: Option<String>,
 }
 
 impl Scores {
@@ -37,13 +39,20 @@ impl Scores {
         Ok(scores)
     }
 
-    pub(super) fn warning(&self) -> Option<Warning> {
+    pub(super) fn warnings(&self) -> impl Iterator<Item = Warning> {
         let has_value = |name: &str| self.metrics.keys().any(|known| known.as_str() == name);
         let names = quoted(self.stale.iter().filter(|name| !has_value(name)));
         let message = format!(
             "the checkpoint does not show that its values of {names} were measured on these weights and not at another step, so they are not among the version's metrics; set each with `metric.NAME=`"
         );
-        (!names.is_empty()).then(|| Warning::new("stale_metrics", message))
+        let stale = (!names.is_empty()).then(|| Warning::new("stale_metrics", message));
+        let best = self.best_elsewhere.as_ref().map(|file| {
+            let message = format!(
+                "`best_model_score` is the best of the run so far, which `{file:.200}` earned; gate on the monitored metric instead"
+            );
+            Warning::new("best_so_far", message)
+        });
+        stale.into_iter().chain(best)
     }
 
     fn set(&mut self, name: &str, value: Option<f64>) {
