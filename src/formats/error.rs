@@ -26,7 +26,7 @@ pub enum ReadError {
     #[error("this is a compressed archive, not a checkpoint; unpack it first")]
     Compressed,
     #[error(
-        "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file, {}",
+        "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file: {}",
         super::parts::JOIN_DCP
     )]
     SeveralSaves,

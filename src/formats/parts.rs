@@ -7,7 +7,7 @@ use super::reading::{Checkpoint, sibling};
 use super::{UploadedFile, shards};
 use crate::tensor::{Value, Warning, split_path};
 
-pub(super) const JOIN_DCP: &str = "join its folder with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`, and publish that";
+pub(super) const JOIN_DCP: &str = "if its folder has a file `.metadata`, join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`, and publish that. If each rank wrote its own `__N.metadata` instead, that command gives wrong values: load the folder on the ranks that saved it, and save the full state dict";
 const LOAD_DCP: &str = "load its folder into the model's state dict with `torch.distributed.checkpoint.load` and a `HuggingFaceStorageReader`, and publish what `torch.save` writes of that";
 const RENAME_DCP: &str = "PyTorch cannot join shards in this form. If one process saved everything in this one file, rename it `model.safetensors`; otherwise save the model again with the default `serialization_format`";
 const JOIN_ZERO: &str = "run the `zero_to_fp32.py` that DeepSpeed saved with it, and publish the result";

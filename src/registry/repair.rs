@@ -20,7 +20,7 @@ impl Registry {
                     return Ok(!conn.is_damaged(holder).await?);
                 }
             }
-            Err(Error::DamagedManifest | Error::NotFound { .. }) => {}
+            Err(Error::DamagedManifest | Error::NotFound { .. } | Error::Io(_)) => {}
             Err(error) => return Err(error),
         }
         drop(conn);

@@ -141,6 +141,8 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
         // Beside variables, the object graph saves the contents of tables and iterators.
         if !name.contains("/.ATTRIBUTES/") || name.ends_with("/VARIABLE_VALUE") {
             found.push((paths.remove(&name).unwrap_or(name), value));
+        } else {
+            reading.found.unlisted.push(name);
         }
     }
     let root = arrays::tensorflow(found, reading);
