@@ -13,11 +13,13 @@ from .process import Process
 from .services import BUCKET
 
 ROOT = Path(__file__).resolve().parents[2]
+# A relative STATEHOUSE_BIN starts here, even in a test that changes the working folder.
+START = Path.cwd()
 
 
 def binary():
     assert "STATEHOUSE_BIN" in os.environ, "use tests/run, or set STATEHOUSE_BIN to the binary under test"
-    return Path(os.environ["STATEHOUSE_BIN"]).resolve()
+    return (START / os.environ["STATEHOUSE_BIN"]).resolve()
 
 
 def environment(extra=None):
