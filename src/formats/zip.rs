@@ -3,8 +3,9 @@
 use std::io::{BufReader, Read};
 
 use indexmap::IndexMap;
-use zip::CompressionMethod;
+use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
+use zip::{CompressionMethod, ZipArchive};
 
 use super::error::{ReadError, Result, corrupt, within};
 use super::{Region, Scratch, limits};
@@ -32,13 +33,19 @@ impl Archive {
         }
         let broken =
             |error: ZipError| corrupt(format!("its zip directory cannot be read, so it may be truncated ({error})"));
-        let mut archive = zip::ZipArchive::new(BufReader::with_capacity(512, file.reader())).map_err(broken)?;
+        let open_at = |archive_offset| {
+            ZipArchive::with_config(Config { archive_offset }, BufReader::with_capacity(512, file.reader()))
+        };
+        // The library's guess at the offset overlooks PyTorch's zip64 records, and fails for a first name of 30 bytes.
+        let mut archive = match open_at(ArchiveOffset::Known(0)) {
+            Ok(archive) => archive,
+            Err(_) if open_at(ArchiveOffset::Detect).is_ok_and(|later| later.offset() > 0) => {
+                return Err(ReadError::SeveralSaves);
+            }
+            Err(error) => return Err(broken(error)),
+        };
         within(archive.len() as u64, 2 * limits::TENSORS, "the number of zip entries")?;
         let (mut entries, mut inflated) = (IndexMap::new(), 0u64);
-        // The library finds the last of several archives, or the first if they are laid out alike.
-        if archive.offset() > 0 {
-            return Err(ReadError::SeveralSaves);
-        }
         let directory = archive.central_directory_start();
         for index in 0..archive.len() {
             let entry = archive.by_index_raw(index).map_err(broken)?;

@@ -33,6 +33,15 @@ def test_torch_save_with_any_pickle_protocol(embedded, model, protocol, format, 
     assert assert_reads(embedded, model, body)["format"] == format
 
 
+def test_a_file_name_of_any_length(embedded, model, tmp_path):
+    """PyTorch starts each zip entry's name with the file's."""
+    weights = {"w": randn(3)}
+    for length in range(1, 66):
+        path = tmp_path / f"{'a' * length}.pt"
+        torch.save(weights, path)
+        assert_reads(embedded, model, path.read_bytes(), weights)
+
+
 @pytest.mark.parametrize("protocol", range(6))
 def test_numpy_arrays_with_any_pickle_protocol(embedded, model, protocol):
     weights = {"c": randn(3, 400), "fortran": randn(4, 3).t(), "every byte": torch.arange(256).to(torch.uint8)}
