@@ -7,6 +7,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::doubts::Doubts;
 use super::survey::{Place, Survey};
 use super::{csv_log, json_log};
 use crate::catalog::Label;
@@ -74,6 +75,7 @@ pub struct Log {
     /// What an earlier reading of this log found, and what this one does.
     known: Survey,
     survey: Survey,
+    doubts: Doubts,
     by_epoch: bool,
     used_epoch: bool,
     repeats: bool,
@@ -107,6 +109,7 @@ impl Log {
             (log, outcome) = read(false, log.known);
         }
         log.warnings.extend(outcome?);
+        log.warnings.extend(log.doubts.warnings());
         if log.replaced > 0 && !log.ignored.is_empty() {
             let message = format!(
                 "later rows replaced {} values of the same step. If {} tells such rows apart, give each kind its own column",
@@ -206,6 +209,9 @@ impl Log {
 
     fn ignore(&mut self, field: String, text: &str) {
         if self.ignored.len() < MAX_NAMES {
+            if !PHASES.iter().any(|phase| text.eq_ignore_ascii_case(phase)) {
+                self.doubts.see_text(&field, text);
+            }
             self.ignored.entry(field).or_insert_with(|| format!("{text:.60}"));
         }
     }
@@ -221,6 +227,9 @@ impl Log {
         };
         self.names.insert(name.clone());
         self.survey.see(&name, place);
+        if let Some(step) = step.filter(|_| !name.eq_ignore_ascii_case("epoch")) {
+            self.doubts.see_step(&name, rank, step);
+        }
         let key = (name.clone(), step.map(|step| (step, rank)).ok_or(self.records.len()));
         let earlier = self.records.insert(key, Record { name, value: Real(value), count, step, rank });
         self.repeats |= earlier.is_some();

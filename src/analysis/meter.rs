@@ -103,12 +103,13 @@ impl Meter {
 /// Lower is better for losses, errors, distances and costs; higher for anything else.
 pub fn goal_of(name: &str) -> Goal {
     const LOWER: &str = "err ppl mse mae rmse mape smape msle rmsle wer cer ter fid kid lpips nll ce bce kl kld bpc bpb bpd eer ece brier \
-        cost latency time runtime distance regret epe";
+        cost latency time runtime distance regret epe fvd der hd hausdorff chamfer minade minfde mpjpe absrel";
     let name = name.to_lowercase();
-    let is_lower =
-        ["loss", "error", "perplexity", "crossentropy", "cross_entropy"].iter().any(|part| name.contains(part))
-            || name
-                .split(|c: char| !c.is_ascii_alphabetic())
-                .any(|word| LOWER.split_whitespace().any(|lower| lower == word));
+    let is_lower = ["loss", "error", "perplexity", "crossentropy", "cross_entropy", "abs_rel"]
+        .iter()
+        .any(|part| name.contains(part))
+        || name
+            .split(|c: char| !c.is_ascii_alphabetic())
+            .any(|word| LOWER.split_whitespace().any(|lower| lower == word));
     if is_lower { Goal::Min } else { Goal::Max }
 }

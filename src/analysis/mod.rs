@@ -3,6 +3,7 @@
 mod csv_log;
 mod csv_table;
 mod difference;
+mod doubts;
 mod json_log;
 mod log;
 mod meter;

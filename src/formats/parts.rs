@@ -1,9 +1,11 @@
 //! Knows the files that hold only a part of a model, by the names that their frameworks give them and by what they
 //! record of their run. Such a file reads like any other, so nothing else would refuse it.
 
+use std::collections::HashSet;
+
 use super::detect::Container;
 use super::error::{ReadError, Result};
-use super::reading::{Checkpoint, sibling};
+use super::reading::Checkpoint;
 use super::{UploadedFile, shards};
 use crate::tensor::{Value, Warning, split_path};
 
@@ -34,6 +36,46 @@ fn number_after(path: &str, marker: &str) -> Option<u64> {
     rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
+/// A number in a file's name that counts the pieces of a save, as in `model-rank-0-part-1`.
+#[derive(PartialEq)]
+struct Piece {
+    word: String,
+    number: u64,
+    /// Whether the word says that the model is divided. Ranks alone may hold copies.
+    is_divided: bool,
+}
+
+fn pieces(path: &str) -> Vec<Piece> {
+    let name = split_path(path).1.to_ascii_lowercase();
+    let is_same_kind = |a: &u8, b: &u8| {
+        (a.is_ascii_digit() && b.is_ascii_digit()) || (a.is_ascii_alphabetic() && b.is_ascii_alphabetic())
+    };
+    let runs = name.as_bytes().chunk_by(is_same_kind).filter(|run| run[0].is_ascii_alphanumeric());
+    let words: Vec<&str> = [""].into_iter().chain(runs.filter_map(|run| str::from_utf8(run).ok())).collect();
+    let has = |wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
+    let piece = |window: &[&str]| {
+        let is_divided = match window[..2] {
+            ["tp" | "pp" | "mp" | "ep", "rank"] | [_, "shard"] => true,
+            [_, "part"] if has(&["model", "rank"]) => true,
+            // A matrix has a rank too.
+            [_, "rank"] if !has(&["lora", "dora", "adapter", "low", "svd"]) => has(&["part", "shard"]),
+            _ => return None,
+        };
+        Some(Piece { word: window[1].into(), number: window[2].parse().ok()?, is_divided })
+    };
+    words.windows(3).filter_map(piece).collect()
+}
+
+/// Whether a file is named as a piece of a divided model, and is a later rank or lies beside another piece.
+fn is_one_of_several_pieces(path: &str, files: &[UploadedFile]) -> bool {
+    let own = pieces(path);
+    let is_text = |c: &char| !c.is_ascii_digit();
+    let is_other_piece =
+        |other: &str| other.chars().filter(is_text).eq(path.chars().filter(is_text)) && pieces(other) != own;
+    let is_later_rank = own.iter().any(|piece| piece.is_divided && piece.word == "rank" && piece.number > 0);
+    is_later_rank || (own.iter().any(|piece| piece.is_divided) && files.iter().any(|file| is_other_piece(&file.name)))
+}
+
 pub(super) fn check_name(path: &str, container: Option<Container>, files: &[UploadedFile]) -> Result<()> {
     let (_, name) = split_path(path);
     // Rank 0 has the same name in a run that was not split, so it is a part only beside another rank.
@@ -50,6 +92,7 @@ pub(super) fn check_name(path: &str, container: Option<Container>, files: &[Uplo
     } else if is_deepspeed && (name.starts_with("layer_") || name.starts_with("expert_")) {
         part("one layer's shard of a DeepSpeed checkpoint", JOIN_RANKS)
     } else if ["mp_rank_", "consolidated.", "model_part-"].into_iter().any(is_one_of_several)
+        || (shards::Numbered::of(name).is_none() && is_one_of_several_pieces(path, files))
         || (name.starts_with("model_") && name.contains("_rank_") && number_after(name, "_world_size_") > Some(1))
         || (name.starts_with("model") && number_after(name, "-mp") > Some(1))
     {
@@ -59,40 +102,58 @@ pub(super) fn check_name(path: &str, container: Option<Container>, files: &[Uplo
     }
 }
 
-pub(super) fn check_contents(checkpoint: &mut Checkpoint, files: &[UploadedFile]) -> Result<()> {
+pub(super) fn check_contents(checkpoint: &mut Checkpoint) -> Result<()> {
     let root = &checkpoint.root;
     if checkpoint.globals.iter().any(|global| global.starts_with("torch.distributed.checkpoint.metadata.")) {
         return part(DCP_SHARD, JOIN_DCP);
     }
     for settings in [Some(root), root.get("args"), root.get("hyper_parameters")].into_iter().flatten() {
-        for name in PARALLEL_SIZES {
-            if let Some(size @ 2..) = settings.get(name).and_then(Value::int) {
-                return part(format!("one rank's shard of a run whose `{name}` is {size}"), JOIN_RANKS);
-            }
+        if let Some((name, size)) = parallel_size(settings) {
+            return part(format!("one rank's shard of a run whose `{name}` is {size}"), JOIN_RANKS);
         }
     }
-    // Llama's reference code says so only in the file beside the weights.
-    let is_llama = split_path(&checkpoint.name).1.starts_with("consolidated.00.");
-    if is_llama && let Some(width) = llama_width(&checkpoint.name, files)? {
-        let shape = root.get("layers.0.attention.wo.weight").and_then(Value::view).map(|view| view.shape.as_slice());
-        if matches!(shape, Some(&[_, columns]) if columns <= width / 2) {
-            return part("one rank's shard: it is narrower than `params.json` says", JOIN_RANKS);
-        }
-    }
-    // Under data parallelism alone, each rank's file is whole.
     let (_, name) = split_path(&checkpoint.name);
-    let is_ranked = |marker: &str| name.starts_with(marker) && number_after(name, marker).is_some();
-    if is_ranked("rank") || is_ranked("rank_") || ["tp_rank", "pp_rank"].iter().any(|it| checkpoint.name.contains(it)) {
-        let message = format!("`{name}` is named for one rank. If the model was split among ranks, {JOIN_RANKS}");
+    let is_narrow = is_narrow_llama(root);
+    if is_narrow && name.starts_with("consolidated.") {
+        return part("one rank's shard: its attention is narrower than its layers", JOIN_RANKS);
+    }
+    // None of these proves a part. Under data parallelism alone each rank's file is whole, and a run's settings
+    // may be those of another model, or outlast a merge.
+    let sign = match nested_parallel_size(root) {
+        Some((setting, size)) => Some(format!("its settings have a `{setting}` of {size}")),
+        None if is_narrow => Some("its attention is narrower than its layers".into()),
+        None if checkpoint.files.len() > 1 => None,
+        None => pieces(name).first().map(|piece| format!("it is named for {} {}", piece.word, piece.number)),
+    };
+    let is_in_rank_folder = ["tp_rank", "pp_rank"].iter().any(|marker| checkpoint.name.contains(marker));
+    if let Some(sign) = sign.or(is_in_rank_folder.then(|| "it is named for one rank".into())) {
+        let message = format!("`{name}` may be a part: {sign}. If the model was split among ranks, {JOIN_RANKS}");
         checkpoint.warnings.push(Warning::new("possible_shard", message));
     }
     check_sharding_info(checkpoint)
 }
 
-fn llama_width(name: &str, files: &[UploadedFile]) -> Result<Option<u64>> {
-    let Some(params) = files.iter().find(|file| file.name == sibling(name, "params.json")) else { return Ok(None) };
-    let params: serde_json::Value = serde_json::from_slice(&params.region.head(1 << 16)?).unwrap_or_default();
-    Ok(params["dim"].as_u64())
+fn parallel_size(settings: &Value) -> Option<(&'static str, i64)> {
+    PARALLEL_SIZES.into_iter().find_map(|name| Some((name, settings.get(name)?.int().filter(|&size| size > 1)?)))
+}
+
+fn nested_parallel_size(root: &Value) -> Option<(&'static str, i64)> {
+    let mut seen = HashSet::new();
+    let mut pending = vec![root];
+    while let Some(settings) = pending.pop() {
+        if let Some(found) = parallel_size(settings) {
+            return Some(found);
+        }
+        let is_new = |value: &&Value| value.group().is_some_and(|group| seen.insert(std::ptr::from_ref(group)));
+        pending.extend(settings.entries().iter().map(|(_, value)| value).filter(is_new));
+    }
+    None
+}
+
+/// Llama's reference code splits the columns of each attention's output among the ranks.
+fn is_narrow_llama(root: &Value) -> bool {
+    let output = root.get("layers.0.attention.wo.weight").and_then(Value::view);
+    matches!(output.map(|view| view.shape.as_slice()), Some(&[rows, columns]) if columns <= rows / 2)
 }
 
 /// DCP's safetensors state where each piece starts, but not how large the whole is. So the first rank's file differs

@@ -30,7 +30,10 @@ impl<'a> Numbered<'a> {
         let count = rest["-of-".len()..].split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
         // `fold-1-of-5.pt` is a whole model. Shards have padded numbers, or the usual name of a model.
         let is_usual = matches!(split_path(before).1, "model-" | "pytorch_model-");
-        let is_shard = (digits.len() >= 5 || is_usual) && digits.parse::<u64>().ok()? <= count && !rest.contains('/');
+        let counted = before.trim_end_matches(['-', '_', '=']);
+        let is_progress = ["epoch", "step", "iter"].iter().any(|word| counted.ends_with(word));
+        let is_padded = digits.len() >= 5 && !is_progress;
+        let is_shard = (is_padded || is_usual) && digits.parse::<u64>().ok()? <= count && !rest.contains('/');
         is_shard.then_some(Self { before, digits, after: rest, count })
     }
 
@@ -189,7 +192,13 @@ mod tests {
         assert_eq!(second("model-00001-of-000163.safetensors").unwrap().1, 163);
         assert_eq!(second("model_00001_of_00003.pt"), Some(("model_00002_of_00003.pt".into(), 3)));
         assert_eq!(second("pytorch_model-1-of-2.bin"), Some(("pytorch_model-2-of-2.bin".into(), 2)));
-        for whole in ["fold-1-of-5.pt", "mixture-of-8.pt", "run-00001-of-00002/model.pt", "model--of-2.pt"] {
+        for whole in [
+            "fold-1-of-5.pt",
+            "mixture-of-8.pt",
+            "run-00001-of-00002/model.pt",
+            "model--of-2.pt",
+            "epoch-00003-of-00010.pt",
+        ] {
             assert_eq!(second(whole), None, "{whole}");
         }
     }

@@ -158,7 +158,7 @@ impl Upload {
         };
         within(root.tensors(), limits::TENSORS, "the number of tensors")?;
         let mut checkpoint = Checkpoint { root, ..reading.found };
-        parts::check_contents(&mut checkpoint, &self.files)?;
+        parts::check_contents(&mut checkpoint)?;
         Ok(checkpoint)
     }
 }

@@ -7,12 +7,16 @@ use super::{Flattened, NormalizeError, as_group, select};
 use crate::formats::{Checkpoint, ReadError, Save, Scratch, Upload};
 use crate::tensor::{Group, Kind, Warning, quoted, split_path};
 
-/// In the order in which transformers and peft look for them.
-const USUAL_NAMES: [&str; 6] = [
+/// In the order in which transformers, diffusers and peft look for them.
+const USUAL_NAMES: [&str; 10] = [
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.safetensors.index.json",
 ];
@@ -35,6 +39,10 @@ struct Found<'a> {
 
 /// `weights` names the checkpoint, if the publisher did.
 pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result<Opened, ReadError> {
+    // `push` tries out its options on an empty upload, which has none of the files that they name.
+    if upload.files.len() == 1 && upload.size() == 0 {
+        return Err(ReadError::Empty);
+    }
     let mut saves = upload.saves()?;
     let is_named = |save: &Save| {
         let mut names = save.files.iter().map(|&index| upload.files[index].name.as_str());
@@ -154,14 +162,18 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
     };
     let top: Vec<usize> = candidates.iter().filter(is_above_all).copied().collect();
     let indexes: Vec<usize> = top.iter().copied().filter(|&index| found[index].save.is_shard_index()).collect();
+    // A later save into the same folder leaves the index of the earlier one behind.
+    let single_file_or = |index: usize| {
+        let single = found[index].name.strip_suffix(".index.json");
+        top.iter().copied().find(|&other| Some(found[other].name) == single).unwrap_or(index)
+    };
     match (&candidates[..], &top[..], &indexes[..]) {
         (&[only], ..) => Ok(only),
-        (_, &[first, ..], _) if usual_rank(found[first].name) < USUAL_NAMES.len() => Ok(first),
-        (.., &[index]) => {
-            // A later save into the same folder leaves the index of the earlier one behind.
-            let single = found[index].name.strip_suffix(".index.json");
-            Ok(top.iter().copied().find(|&other| Some(found[other].name) == single).unwrap_or(index))
+        (_, &[first, ..], _) if usual_rank(found[first].name) < USUAL_NAMES.len() => {
+            let has_shards = found[first].save.files.len() > 1;
+            Ok(if has_shards { first } else { single_file_or(first) })
         }
+        (.., &[index]) => Ok(single_file_or(index)),
         _ => {
             let broken: Vec<usize> = candidates.iter().copied().filter(|&index| !found[index].is_whole()).collect();
             match broken.len() == candidates.len() {

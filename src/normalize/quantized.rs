@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::state::words;
+use super::state::has_word;
 use crate::tensor::Dtype;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -14,13 +14,26 @@ pub enum Quantized {
 }
 
 /// Names that only codes have, even where they are packed in floats.
-const PACKED: [&str; 2] = ["qweight", "weight_packed"];
+const PACKED: [&str; 3] = ["qweight", "weight_packed", "weight_integer"];
 /// Names of codes that float weights have too.
 const CODES: [&str; 4] = ["q_weight", "W_q", "codes", "B"];
-const SCALE_WORDS: [&str; 9] = ["scale", "scales", "absmax", "amax", "scb", "zero", "zeros", "biases", "codebooks"];
+const SCALE_WORDS: [&str; 10] =
+    ["scale", "scales", "scaling", "absmax", "amax", "scb", "zero", "zeros", "biases", "codebooks"];
+/// Integer matrices that are no codes.
+const INDEX_WORDS: [&str; 7] = ["bias", "mask", "ids", "idx", "index", "indices", "perm"];
 /// The scales of activations and of the key-value cache, which lie in layers without codes.
-const ACTIVATION_SCALES: [&str; 9] =
-    ["input_scale", "output_scale", "act_scale", "k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "_amax"];
+const ACTIVATION_SCALES: [&str; 10] = [
+    "input_scale",
+    "output_scale",
+    "act_scale",
+    "act_scaling_factor",
+    "k_scale",
+    "v_scale",
+    "q_scale",
+    "kv_scale",
+    "prob_scale",
+    "_amax",
+];
 
 struct Name<'a> {
     whole: &'a str,
@@ -38,7 +51,17 @@ impl<'a> Name<'a> {
     }
 
     fn is_scale(&self) -> bool {
-        words(self.own).iter().any(|word| SCALE_WORDS.contains(&word.as_str()))
+        has_word(self.own, &SCALE_WORDS)
+    }
+
+    /// A model that only simulates quantization has no codes, and keeps its scales in modules of their own.
+    fn is_quantizers_scale(&self) -> bool {
+        self.layer.ends_with("_quantizer") && self.is_scale()
+    }
+
+    /// Whether it lies in a group of scales, beside a group of codes.
+    fn is_among_scales(&self) -> bool {
+        self.whole.split_once('.').is_some_and(|(group, _)| matches!(group, "scales" | "zero_points"))
     }
 
     /// Whether it stands where a layer's weight does. Keras numbers a layer's variables, from its kernel.
@@ -62,7 +85,9 @@ fn is_small_float(dtype: Dtype) -> bool {
 
 /// For each tensor, given by name, dtype and rank, its part in a quantized layer.
 pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
-    let is_sign = |name: &str| PACKED.iter().chain(&["W_q", "zero_point"]).any(|end| name.ends_with(end));
+    let is_sign = |name: &str| {
+        name.contains("_quantizer.") || PACKED.iter().chain(&["W_q", "zero_point"]).any(|end| name.ends_with(end))
+    };
     if !tensors.iter().any(|(name, dtype, _)| can_be_codes(*dtype) || is_sign(name)) {
         return vec![None; tensors.len()];
     }
@@ -73,6 +98,13 @@ pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
     let packed: HashSet<&str> = names.iter().filter_map(|name| Some(&name.whole[..described(name)?])).collect();
     let scaled: HashSet<&str> = names.iter().filter(|name| name.is_scale()).map(|name| name.layer).collect();
     let with_zero: HashSet<&str> = names.iter().filter(|name| name.own == "zero").map(|name| name.layer).collect();
+    let float_matrices =
+        names.iter().zip(tensors).filter(|(_, (_, dtype, rank))| dtype.component().is_float() && *rank >= 2);
+    let with_float_matrix: HashSet<&str> = float_matrices.map(|(name, _)| name.layer).collect();
+    // Whatever it is called, an integer matrix is the weight of a layer that has no other.
+    let is_only_matrix = |name: &Name| {
+        !name.layer.is_empty() && !with_float_matrix.contains(name.layer) && !has_word(name.own, &INDEX_WORDS)
+    };
     let is_codes = |(name, &(_, dtype, rank)): (&Name, &(&str, Dtype, usize))| match () {
         _ if packed.contains(name.whole) => true,
         _ if PACKED.contains(&name.own) && scaled.contains(name.layer) => true,
@@ -81,19 +113,21 @@ pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
         _ if !can_be_codes(dtype) || name.is_scale() => false,
         // A float8 weight without a scale holds its values.
         _ if name.is_weight() => scaled.contains(name.layer) || (rank >= 2 && !is_small_float(dtype)),
-        _ => scaled.contains(name.layer) && rank >= 2,
+        _ => rank >= 2 && (scaled.contains(name.layer) || (is_only_matrix(name) && !is_small_float(dtype))),
     };
     let codes: Vec<bool> = names.iter().zip(tensors).map(is_codes).collect();
     let coded = || names.iter().zip(&codes).filter(|(_, is_codes)| **is_codes).map(|(name, _)| name);
     let with_zero_point = names.iter().filter(|name| name.own.ends_with("zero_point"));
     let with_codes: HashSet<&str> = coded().chain(with_zero_point).map(|name| name.layer).collect();
     // Where the codes are the layer's weight, all else but its bias serves them, whatever it is called.
-    let replaced: HashSet<&str> = coded().filter(|name| name.is_weight()).map(|name| name.layer).collect();
+    let replaced: HashSet<&str> =
+        coded().filter(|name| name.is_weight() || is_only_matrix(name)).map(|name| name.layer).collect();
     let is_scales = |name: &Name| {
         name.whole.rsplit_once('.').is_some_and(|(owner, _)| packed.contains(owner))
             || (replaced.contains(name.layer) && name.own != "bias")
             || (with_codes.contains(name.layer) && name.is_scale())
-            || (!with_codes.is_empty() && ACTIVATION_SCALES.contains(&name.own))
+            || (!with_codes.is_empty() && (ACTIVATION_SCALES.contains(&name.own) || name.is_among_scales()))
+            || name.is_quantizers_scale()
     };
     let part = |(name, is_codes): (&Name, &bool)| match is_codes {
         true => Some(Quantized::Codes),
@@ -145,11 +179,23 @@ mod tests {
             ("mha.scale", F32, 0, None),
             ("marlin.B", I32, 2, Some(Codes)),
             ("marlin.s", F16, 2, Some(Scales)),
+            ("exl3.trellis", I16, 3, Some(Codes)),
+            ("exl3.suh", F16, 1, Some(Scales)),
+            ("exl3.bias", F16, 1, None),
+            ("ibert.weight_integer", F32, 2, Some(Codes)),
+            ("ibert.fc_scaling_factor", F32, 1, Some(Scales)),
+            ("scales.fc.weight", F32, 1, Some(Scales)),
+            ("embeddings.position_ids", I32, 2, None),
+            ("embeddings.cls", F32, 1, None),
+            ("counted.counts", I32, 2, None),
+            ("counted.w", F32, 2, None),
         ];
         let found = quantized(&cases.map(|(name, dtype, rank, _)| (name, dtype, rank)));
         for ((name, .., expected), found) in cases.iter().zip(found) {
             assert_eq!(found, *expected, "{name}");
         }
         assert_eq!(quantized(&[("ao.scale", F32, 0), ("ao.zero_point", I64, 0)]), [Some(Scales); 2]);
+        let simulated = [("fc.weight", F32, 2), ("fc.input_quantizer._amax", F32, 0), ("vq.quantizer.scale", F32, 0)];
+        assert_eq!(quantized(&simulated), [None, Some(Scales), None]);
     }
 }

@@ -24,14 +24,14 @@ const SCORE_WORDS: &str = "accs accuracies history losses rewards scores \
     start step steps test top total train training updates val valid validation wer";
 
 /// A key's words in lower case: `netG_optim2` has `net`, `g` and `optim`.
-pub(super) fn words(key: &str) -> Vec<String> {
+fn words(key: &str) -> Vec<String> {
     let letters: Vec<char> = key.chars().collect();
     let runs =
         letters.chunk_by(|a, b| a.is_alphabetic() && b.is_alphabetic() && !(a.is_lowercase() && b.is_uppercase()));
     runs.filter(|run| run[0].is_alphabetic()).map(|run| String::from_iter(run).to_lowercase()).collect()
 }
 
-fn has_word(key: &str, wanted: &[&str]) -> bool {
+pub(super) fn has_word(key: &str, wanted: &[&str]) -> bool {
     words(key).iter().any(|word| wanted.contains(&word.as_str()))
 }
 

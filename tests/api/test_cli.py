@@ -33,6 +33,14 @@ def cli(embedded, tmp_path):
     return run
 
 
+def test_push_takes_the_file_that_weights_names(cli, embedded, model, tmp_path):
+    (tmp_path / "run").mkdir()
+    for seed, name in enumerate(["actor.pt", "critic.pt"]):
+        torch.save(state(seed), tmp_path / "run" / name)
+    cli("push", "run", model, "--weights", "critic.pt")
+    assert_same(embedded.weights(model), state(1))
+
+
 def parsed(result):
     return json.loads(result.stdout)
 

@@ -97,6 +97,15 @@ def test_tensors_outside_any_state_dict_are_named(embedded, model):
     assert_same(embedded.weights(model), prefixed("0.", layer.state_dict()))
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("kind", [bytes, io.BytesIO])
+def test_a_save_that_is_kept_as_bytes_is_named(embedded, model, protocol, kind):
+    inner = {"ema": saved(OTHER), "head": safetensors.torch.save(OTHER), "mean": npy(np.ones(3))}
+    checkpoint = {name: kind(data) for name, data in (inner | {"code": zipped({"train.py": b"pass"})}).items()}
+    version = embedded.publish(model, saved(checkpoint | {"model": NET}, pickle_protocol=protocol))
+    assert [name for name in checkpoint if f"`{name}`" in warned(version)] == list(inner)
+
+
 @pytest.mark.parametrize("name", ["nf4.pt", "nf4-in-floats.pt", "int8.pt"])
 def test_a_pickled_quantized_module_is_never_served_without_its_scales(embedded, model, name):
     assert "`0.weight` (quantized)" in warned(embedded.publish(model, written_by("bitsandbytes")[name]))

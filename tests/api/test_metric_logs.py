@@ -146,6 +146,20 @@ def test_rows_that_only_a_text_tells_apart_are_not_merged_in_silence(embedded, p
     assert warning_codes(answer) == ["values_replaced"] and "`corpus`" in warned(answer)
 
 
+@pytest.mark.parametrize(
+    ("log", "codes"),
+    [
+        ("step,loss\n10,4\n20,3\n30,9\n20,2\n", ["steps_go_back"]),
+        ("step,loss\n30,2\n20,3\n10,4\n", []),
+        ("step,corpus,loss\n1,wiki,4\n2,code,3\n3,wiki,2\n", ["mixed_rows"]),
+        ("step,run,loss\n1,first,4\n2,first,3\n3,resumed,2\n", []),
+    ],
+    ids=["an abandoned step", "newest first", "alternating", "one after another"],
+)
+def test_signs_of_several_runs_in_one_log_are_named(embedded, path, log, codes):
+    assert warning_codes(ok(embedded.post(path, data=log)).json()) == codes
+
+
 def test_a_metric_of_several_phases_is_kept_apart(embedded, model, path):
     log = "mode,epoch,iter,loss,top1\ntrain,1,10,4,\nval,1,3,3,0.5\ntrain,2,10,2,\nval,2,3,2.5,0.75\n"
     assert warning_codes(ok(embedded.post(path, data=log)).json()) == ["steps_restart", "several_phases"]

@@ -68,6 +68,33 @@ def test_model_safetensors_wins_as_it_does_in_transformers(embedded, model, fold
     assert_same(embedded.weights(model), state())
 
 
+@pytest.mark.parametrize(
+    ("saves", "expected"),
+    [
+        (["safetensors", "bin shards"], "safetensors"),
+        (["safetensors", "safetensors index"], "safetensors"),
+        (["safetensors", "safetensors shards"], "safetensors shards"),
+        (["bin", "safetensors"], "safetensors"),
+    ],
+    ids=str,
+)
+def test_a_diffusers_folder_gives_what_diffusers_loads(embedded, model, saves, expected):
+    files, held = {}, {}
+    for seed, save in enumerate(saves):
+        extension, _, form = save.partition(" ")
+        write = saved if extension == "bin" else safetensors.torch.save
+        held[save] = {name: randn(2, seed=seed) for name in "ab"}
+        shards = {name: f"diffusion_pytorch_model-0000{n}-of-00002.{extension}" for n, name in enumerate("ab", 1)}
+        if form:
+            files[f"diffusion_pytorch_model.{extension}.index.json"] = json.dumps({"weight_map": shards})
+        else:
+            files[f"diffusion_pytorch_model.{extension}"] = write(held[save])
+        if form == "shards":
+            files |= {shards[name]: write({name: tensor}) for name, tensor in held[save].items()}
+    embedded.publish_files(model, files)
+    assert_same(embedded.weights(model), held[expected])
+
+
 def test_one_component_of_a_pipeline_is_not_taken_for_it(embedded, model):
     files = under("unet", SHARDS | INDEX) | under("text_encoder", SINGLE) | {"model_index.json": "{}"}
     problem(embedded.upload_files(model, files), 422, "unet/", "text_encoder/", code="ambiguous_checkpoint")
@@ -82,6 +109,9 @@ RANKS = {
     "Llama": {f"consolidated.0{rank}.pth": RANK for rank in range(2)},
     "verl": {"model_world_size_2_rank_1.pt": RANK},
     "DeepSeek": {"model0-mp4.pt": RANK},
+    "vLLM": {f"model-rank-{rank}-part-0.pt": RANK for rank in range(2)},
+    "nanotron": {"model_pp-rank-0-of-1_tp-rank-1-of-2.pt": RANK},
+    "numbered parts": {f"model.part{number}.pt": RANK for number in (1, 2)},
     "underscores": {"model_00001_of_00003.pt": RANK},
     "ZeRO 3": {"zero_pp_rank_0_mp_rank_00_model_states.pt": RANK},
     "placeholders": {"a.pt": {"fc.weight": torch.empty(0), "norm.weight": randn(4)}},
@@ -98,11 +128,11 @@ def test_a_rank_is_refused_even_when_it_is_named(embedded, model, ranks):
 
 def test_llamas_first_rank_is_known_by_its_width(embedded, model):
     def files(columns):
-        weights = {"layers.0.attention.wo.weight": randn(8, columns)}
-        return {"consolidated.00.pth": saved(weights), "params.json": '{"dim": 8}'}
+        return {"consolidated.00.pth": saved({"layers.0.attention.wo.weight": randn(8, columns)})}
 
-    assert_part(embedded.upload_files(model, files(4)), "params.json")
-    embedded.publish_files(model, files(8))
+    assert_part(embedded.upload_files(model, files(4)), "narrower")
+    assert warning_codes(embedded.publish(model, files(4)["consolidated.00.pth"])) == ["possible_shard"]
+    assert embedded.publish_files(model, files(8))["warnings"] == []
 
 
 def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
@@ -111,9 +141,19 @@ def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
     assert_same(embedded.weights(model), RANK["model"])
 
 
-def test_a_file_that_is_named_for_a_rank_may_be_a_part(embedded, model):
-    assert warning_codes(embedded.publish_files(model, {"rank0.pt": saved(RANK)})) == ["possible_shard"]
-    assert embedded.publish_files(model, {"lora_rank_8.pt": saved(A)})["warnings"] == []
+@pytest.mark.parametrize("name", ["rank0.pt", "ep1-ba100-rank1.pt", "reshard-model_part-0.pt", "net-shard-00001.bin"])
+def test_a_file_that_is_named_for_a_piece_may_be_a_part(embedded, model, name):
+    assert warning_codes(embedded.publish_files(model, {name: saved(RANK)})) == ["possible_shard"]
+
+
+@pytest.mark.parametrize("name", ["lora_rank_8.pt", "epoch-00003-of-00010.pt", "crank2.pt", "tutorial_part2.pt"])
+def test_other_numbers_in_a_name_mean_nothing(embedded, model, name):
+    assert embedded.publish_files(model, {name: saved(A)})["warnings"] == []
+
+
+def test_a_parallel_size_deep_in_the_settings_is_named(embedded, model):
+    version = embedded.publish(model, RANK | {"cfg": {"common": argparse.Namespace(model_parallel_size=2)}})
+    assert "`model_parallel_size` of 2" in warned(version)
 
 
 @pytest.mark.parametrize("name", ["flax.pkl", "jax.pkl"])

@@ -1,5 +1,6 @@
 """A version's step, metrics and goals, as Lightning and transformers' Trainer state them."""
 
+import argparse
 import json
 
 import pytest
@@ -33,6 +34,18 @@ def test_lightnings_score_counts_only_for_the_checkpoint_that_earned_it(embedded
 def test_a_checkpoint_without_its_name_is_known_by_its_step_or_a_whole_epoch(embedded, model, run, known):
     [best] = [data for name, data in written_by(run).items() if name != "final.ckpt"]
     assert embedded.publish(model, best)["metrics"].get("drift") == known
+
+
+@pytest.mark.parametrize("run", ["lightning-by-step", "lightning-unvalidated-epoch"])
+def test_a_score_that_lightning_files_under_a_later_step_is_left_out(embedded, model, run):
+    """Each run validates once, and files the same score for the checkpoint that it saves next."""
+    version = embedded.publish_files(model, written_by(run))
+    assert "drift" not in version["metrics"] and "stale_metrics" in warning_codes(version)
+
+
+def test_timms_metric_has_the_goal_of_what_it_stands_for(embedded, model):
+    embedded.publish(model, {"state_dict": state(), "metric": 0.5, "args": argparse.Namespace(eval_metric="loss")})
+    assert embedded.json(f"/v1/models/{model}")["goals"] == {"metric": "min"}
 
 
 def scored(seed, score, mode):

@@ -2,9 +2,11 @@
 //! of a dict subclass, and whatever else conversion passes over. It walks the graph itself, so it needs to know none
 //! of those ways.
 
+use std::borrow::Cow;
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
+use super::graph::Data;
 use super::{Converter, Item, Node};
 use crate::formats::error::Result;
 use crate::tensor::{Group, Value, View};
@@ -31,7 +33,7 @@ impl Converter<'_, '_> {
         collect_views(root, &mut listed, &mut HashSet::new());
         let mut steps: Vec<Option<Step>> = vec![None; pickle.nodes.len()];
         let mut pending = VecDeque::from([(pickle.root, Step { from: NO_NODE, key: NO_NODE })]);
-        let mut names = Vec::new();
+        let mut found = Vec::new();
         while let Some((item, step)) = pending.pop_front() {
             let Item::Node(index) = item else { continue };
             if steps[index as usize].is_some() || self.sealed.contains(&index) {
@@ -55,13 +57,16 @@ impl Converter<'_, '_> {
                     };
                     let Some(view) = tensor.view() else { continue };
                     if view.numel() > 0 && listed.insert(view.clone()) {
-                        names.push(if names.len() < MOST_NAMED { self.name(index, &steps) } else { String::new() });
+                        found.push(index);
                     }
                     pending.extend(pickle.tensor_attributes(function, arguments).iter().map(unkeyed));
                 }
+                Node::Bytes(data) | Node::Text(data) if is_serialized_save(data)? => found.push(index),
                 _ => {}
             }
         }
+        let mut names: Vec<String> = found.iter().take(MOST_NAMED).map(|&node| self.name(node, &steps)).collect();
+        names.resize(found.len(), String::new());
         Ok(names)
     }
 
@@ -92,6 +97,18 @@ impl Converter<'_, '_> {
         }
         if keys.is_empty() { "tensor".into() } else { Vec::from(keys).join(".") }
     }
+}
+
+/// Whether a string holds what `torch.save`, `numpy.savez` or safetensors wrote. Protocol 2 keeps bytes as Latin-1
+/// text, in which only their ASCII looks the same.
+fn is_serialized_save(data: &Data) -> Result<bool> {
+    const HEAD: usize = 512;
+    let head = match data {
+        Data::Inline(bytes) => Cow::from(&bytes[..bytes.len().min(HEAD)]),
+        Data::Spooled(region) => Cow::from(region.head(HEAD as u64)?),
+    };
+    let has = |part: &[u8]| head.windows(part.len()).any(|window| window == part);
+    Ok(has(b"\0\0") && (has(b"/data.pkl") || has(b"NUMPY") || has(b"\"data_offsets\"")))
 }
 
 fn collect_views(value: &Value, views: &mut HashSet<Arc<View>>, seen: &mut HashSet<*const Group>) {

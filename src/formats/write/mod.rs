@@ -27,7 +27,7 @@ pub enum Format {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "`{name}` is {what}, which the {format} format cannot carry; leave it out with `exclude`, try another format, or use `format=original`"
+    "`{name}` is {what}, which the {format} format cannot carry; leave it out with `exclude`, or use `format=original`. `format=pt` carries every dense tensor"
 )]
 pub struct WriteError {
     pub name: String,

@@ -1,7 +1,8 @@
 //! The scores in the state of Lightning's callbacks.
 //!
 //! `ModelCheckpoint` keeps the score of each file that it saved, and every later checkpoint of the run carries those
-//! along. Only the files' names tell when each was measured.
+//! along. Only the files' names tell which is whose. And a file's own score is just the newest that had been logged,
+//! so the loops' progress must show that the run validated at its step.
 
 use super::{Scores, number};
 use crate::catalog::Goal;
@@ -40,6 +41,7 @@ pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores
             // A state that lists no file has carried nothing along.
             None => score("current_score").filter(|_| saved.is_empty()),
         };
+        let own = own.filter(|_| monitor.starts_with("train") || trained_since_validation(beside) != Some(true));
         scores.set(monitor, own);
         scores.stale.extend((own.is_none() && newest.is_some()).then(|| monitor.into()));
     }
@@ -69,10 +71,37 @@ fn is_this_save(path: &str, checkpoint: &Checkpoint, beside: &Beside) -> bool {
     }
 }
 
+/// How far a run had come when it was saved.
+struct Progress {
+    is_last_batch: bool,
+    /// A batch is completed only after its callbacks, and validation comes later still.
+    is_within_batch: bool,
+    /// The batches of all of this epoch's validations, and of the run's latest one.
+    validated_in_epoch: i64,
+    validated_last: i64,
+}
+
+impl Progress {
+    fn of(beside: &Beside) -> Option<Self> {
+        let fit = beside.get("loops")?.get("fit_loop")?;
+        let training = fit.get("epoch_loop.batch_progress")?;
+        let validation = fit.get("epoch_loop.val_loop.batch_progress")?;
+        let count = |progress: &Value, scope: &str, stage: &str| progress.get(scope)?.get(stage)?.int();
+        Some(Self {
+            is_last_batch: matches!(training.get("is_last_batch")?, Value::Bool(true)),
+            is_within_batch: count(training, "current", "completed")? < count(training, "current", "processed")?,
+            validated_in_epoch: count(validation, "total", "ready")?,
+            validated_last: count(validation, "current", "ready")?,
+        })
+    }
+}
+
 fn ends_an_epoch_validated_once(beside: &Beside) -> Option<bool> {
-    let fit = beside.get("loops")?.get("fit_loop")?;
-    let is_last_batch = matches!(fit.get("epoch_loop.batch_progress")?.get("is_last_batch")?, Value::Bool(true));
-    // `total` counts the batches of all of this epoch's validations, and `current` those of the last.
-    let validated = |scope: &str| fit.get("epoch_loop.val_loop.batch_progress")?.get(scope)?.get("ready")?.int();
-    Some(is_last_batch && validated("total") == validated("current"))
+    let progress = Progress::of(beside)?;
+    Some(progress.is_last_batch && progress.validated_in_epoch == progress.validated_last)
+}
+
+fn trained_since_validation(beside: &Beside) -> Option<bool> {
+    let progress = Progress::of(beside)?;
+    Some(progress.validated_last > 0 && (progress.is_within_batch || progress.validated_in_epoch == 0))
 }

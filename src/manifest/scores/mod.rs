@@ -9,6 +9,7 @@ mod trainer;
 use std::collections::BTreeMap;
 
 use super::provenance::Beside;
+use crate::analysis::goal_of;
 use crate::catalog::{Goal, Label};
 use crate::formats::{Checkpoint, ReadError, Upload};
 use crate::normalize::{Opened, is_scalar};
@@ -89,6 +90,12 @@ impl Scores {
         }
         for (name, value) in found.iter().filter(|(name, _)| step.is_none_or(|(key, _)| key != name)) {
             self.set(name, number(checkpoint, value));
+        }
+        // timm calls its score `metric`, whichever it is.
+        if let Some(name) = beside.get("args").and_then(|args| args.get("eval_metric")?.text())
+            && beside.get("metric").is_some()
+        {
+            self.set_goal("metric", Some(goal_of(name)));
         }
     }
 }
