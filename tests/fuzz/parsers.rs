@@ -5,6 +5,7 @@
 pub mod analysis {
     mod csv_log;
     mod csv_table;
+    mod doubts;
     mod json_log;
     pub mod log;
     mod survey;
