@@ -28,6 +28,7 @@ fn part(what: impl Into<String>, remedy: &'static str) -> Result<()> {
     Err(ReadError::Part { what: what.into(), remedy })
 }
 
+const DEEPSPEED_END: &str = "_states.pt";
 const DCP_SHARD: &str = "a shard of a `torch.distributed.checkpoint` folder";
 
 /// The number that follows `marker` in a path.
@@ -47,6 +48,10 @@ struct Piece {
 
 fn pieces(path: &str) -> Vec<Piece> {
     let name = split_path(path).1.to_ascii_lowercase();
+    // DeepSpeed's names have their own rules: its `zero_pp_rank` divides the optimizer, and not always the model.
+    if name.ends_with(DEEPSPEED_END) {
+        return Vec::new();
+    }
     let is_same_kind = |a: &u8, b: &u8| {
         (a.is_ascii_digit() && b.is_ascii_digit()) || (a.is_ascii_alphabetic() && b.is_ascii_alphabetic())
     };
@@ -57,6 +62,7 @@ fn pieces(path: &str) -> Vec<Piece> {
         let is_divided = match window[..2] {
             ["tp" | "pp" | "mp" | "ep", "rank"] | [_, "shard"] => true,
             [_, "part"] if has(&["model", "rank"]) => true,
+            ["", "rank"] => has(&["part", "shard"]),
             // A matrix has a rank too.
             [_, "rank"] if !has(&["lora", "dora", "adapter", "low", "svd"]) => has(&["part", "shard"]),
             _ => return None,
@@ -84,7 +90,7 @@ pub(super) fn check_name(path: &str, container: Option<Container>, files: &[Uplo
         let run = |path: &'_ str| path.rsplit_once(marker).map(|(run, _)| run.to_owned());
         rank(path).is_some() && files.iter().any(|file| rank(&file.name) > Some(0) && run(&file.name) == run(path))
     };
-    let is_deepspeed = name.ends_with("_states.pt");
+    let is_deepspeed = name.ends_with(DEEPSPEED_END);
     if name.ends_with(".distcp") {
         part(DCP_SHARD, if container == Some(Container::Safetensors) { RENAME_DCP } else { JOIN_DCP })
     } else if is_deepspeed && name.contains("zero_pp_rank_") && name.ends_with("model_states.pt") {
@@ -122,8 +128,11 @@ pub(super) fn check_contents(checkpoint: &mut Checkpoint) -> Result<()> {
     let sign = match nested_parallel_size(root) {
         Some((setting, size)) => Some(format!("its settings have a `{setting}` of {size}")),
         None if is_narrow => Some("its attention is narrower than its layers".into()),
-        None if checkpoint.files.len() > 1 => None,
-        None => pieces(name).first().map(|piece| format!("it is named for {} {}", piece.word, piece.number)),
+        // A set of shards that was read whole lacks no shard, but may still be one rank's.
+        None => pieces(name)
+            .iter()
+            .find(|piece| piece.word == "rank" || checkpoint.files.len() == 1)
+            .map(|piece| format!("it is named for {} {}", piece.word, piece.number)),
     };
     let is_in_rank_folder = ["tp_rank", "pp_rank"].iter().any(|marker| checkpoint.name.contains(marker));
     if let Some(sign) = sign.or(is_in_rank_folder.then(|| "it is named for one rank".into())) {

@@ -141,7 +141,17 @@ def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
     assert_same(embedded.weights(model), RANK["model"])
 
 
-@pytest.mark.parametrize("name", ["rank0.pt", "ep1-ba100-rank1.pt", "reshard-model_part-0.pt", "net-shard-00001.bin"])
+def test_a_zero_2_folder_has_a_whole_model_beside_its_optimizers_ranks(embedded, model):
+    optimizer = saved({"optimizer_state_dict": {"single_partition_of_fp32_groups": [randn(2)], "zero_stage": 2}})
+    files = {f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt": optimizer for rank in range(2)}
+    files["mp_rank_00_model_states.pt"] = saved({"module": state(), "mp_world_size": 1, "dp_world_size": 2})
+    assert embedded.publish_files(model, files)["warnings"] == []
+    assert_same(embedded.weights(model), state())
+
+
+@pytest.mark.parametrize(
+    "name", ["rank0.pt", "ep1-ba100-rank1.pt", "rank0_adapter.pt", "reshard-model_part-0.pt", "net-shard-00001.bin"]
+)
 def test_a_file_that_is_named_for_a_piece_may_be_a_part(embedded, model, name):
     assert warning_codes(embedded.publish_files(model, {name: saved(RANK)})) == ["possible_shard"]
 
