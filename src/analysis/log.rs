@@ -155,9 +155,7 @@ impl Log {
         let rank = take(&mut row, "rank").as_ref().map(whole).transpose()?.unwrap_or(0);
         let epoch = position(&row, "epoch").and_then(|index| whole(&row[index]).ok());
         let phase = row.iter().find_map(|(field, cell)| match cell {
-            Cell::Text(text) if !field.eq_ignore_ascii_case("name") => {
-                PHASES.into_iter().find(|phase| text.eq_ignore_ascii_case(phase))
-            }
+            Cell::Text(text) if !field.eq_ignore_ascii_case("name") => phase_named(text),
             _ => None,
         });
         let place = Place { step, epoch, rank, phase };
@@ -209,7 +207,7 @@ impl Log {
 
     fn ignore(&mut self, field: String, text: &str) {
         if self.ignored.len() < MAX_NAMES {
-            if !PHASES.iter().any(|phase| text.eq_ignore_ascii_case(phase)) {
+            if phase_named(text).is_none() {
                 self.doubts.see_text(&field, text);
             }
             self.ignored.entry(field).or_insert_with(|| format!("{text:.60}"));
@@ -239,6 +237,10 @@ impl Log {
             false => Err(format!("the log is over the limit of {MAX_RECORDS} values, or of {MAX_NAMES} metrics")),
         }
     }
+}
+
+fn phase_named(text: &str) -> Option<&'static str> {
+    PHASES.into_iter().find(|phase| text.eq_ignore_ascii_case(phase))
 }
 
 /// A table's title may start with a bracket too, as `[run 7]` does.

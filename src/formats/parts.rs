@@ -29,6 +29,7 @@ fn part(what: impl Into<String>, remedy: &'static str) -> Result<()> {
 }
 
 const DEEPSPEED_END: &str = "_states.pt";
+const NARROW: &str = "its attention is narrower than its layers";
 const DCP_SHARD: &str = "a shard of a `torch.distributed.checkpoint` folder";
 
 /// The number that follows `marker` in a path.
@@ -119,27 +120,32 @@ pub(super) fn check_contents(checkpoint: &mut Checkpoint) -> Result<()> {
         }
     }
     let (_, name) = split_path(&checkpoint.name);
-    let is_narrow = is_narrow_llama(root);
-    if is_narrow && name.starts_with("consolidated.") {
-        return part("one rank's shard: its attention is narrower than its layers", JOIN_RANKS);
+    if name.starts_with("consolidated.") && is_narrow_llama(root) {
+        return part(format!("one rank's shard: {NARROW}"), JOIN_RANKS);
     }
-    // None of these proves a part. Under data parallelism alone each rank's file is whole, and a run's settings
-    // may be those of another model, or outlast a merge.
-    let sign = match nested_parallel_size(root) {
-        Some((setting, size)) => Some(format!("its settings have a `{setting}` of {size}")),
-        None if is_narrow => Some("its attention is narrower than its layers".into()),
-        // A set of shards that was read whole lacks no shard, but may still be one rank's.
-        None => pieces(name)
-            .iter()
-            .find(|piece| piece.word == "rank" || checkpoint.files.len() == 1)
-            .map(|piece| format!("it is named for {} {}", piece.word, piece.number)),
-    };
-    let is_in_rank_folder = ["tp_rank", "pp_rank"].iter().any(|marker| checkpoint.name.contains(marker));
-    if let Some(sign) = sign.or(is_in_rank_folder.then(|| "it is named for one rank".into())) {
+    if let Some(sign) = sign_of_a_part(checkpoint) {
         let message = format!("`{name}` may be a part: {sign}. If the model was split among ranks, {JOIN_RANKS}");
         checkpoint.warnings.push(Warning::new("possible_shard", message));
     }
     check_sharding_info(checkpoint)
+}
+
+/// None of these proves a part. Under data parallelism alone each rank's file is whole, and a run's settings may be
+/// those of another model, or outlast a merge.
+fn sign_of_a_part(checkpoint: &Checkpoint) -> Option<String> {
+    if let Some((setting, size)) = nested_parallel_size(&checkpoint.root) {
+        return Some(format!("its settings have a `{setting}` of {size}"));
+    }
+    if is_narrow_llama(&checkpoint.root) {
+        return Some(NARROW.into());
+    }
+    // A set of shards that was read whole lacks no shard, but may still be one rank's.
+    let is_doubtful = |piece: &Piece| piece.word == "rank" || checkpoint.files.len() == 1;
+    if let Some(piece) = pieces(&checkpoint.name).into_iter().find(is_doubtful) {
+        return Some(format!("it is named for {} {}", piece.word, piece.number));
+    }
+    let is_in_rank_folder = ["tp_rank", "pp_rank"].iter().any(|marker| checkpoint.name.contains(marker));
+    is_in_rank_folder.then(|| "it is named for one rank".into())
 }
 
 fn parallel_size(settings: &Value) -> Option<(&'static str, i64)> {

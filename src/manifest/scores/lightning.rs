@@ -11,6 +11,7 @@ use crate::manifest::provenance::Beside;
 use crate::tensor::Value;
 
 pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores) {
+    let has_trained_on = Progress::of(beside).is_some_and(Progress::trained_since_validation);
     // The first callback has the last word.
     for (key, callback) in beside.get("callbacks").map(Value::entries).unwrap_or_default().iter().rev() {
         let goal = match setting(key, "mode").or(callback.get("mode").and_then(Value::text)) {
@@ -41,7 +42,7 @@ pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores
             // A state that lists no file has carried nothing along.
             None => score("current_score").filter(|_| saved.is_empty()),
         };
-        let own = own.filter(|_| monitor.starts_with("train") || trained_since_validation(beside) != Some(true));
+        let own = own.filter(|_| monitor.starts_with("train") || !has_trained_on);
         scores.set(monitor, own);
         scores.stale.extend((own.is_none() && newest.is_some()).then(|| monitor.into()));
     }
@@ -66,7 +67,9 @@ fn is_this_save(path: &str, checkpoint: &Checkpoint, beside: &Beside) -> bool {
     match (stated("step"), stated("epoch")) {
         _ if file_name(path) == file_name(&checkpoint.name) => true,
         (Some(step), _) => own("global_step") == Some(step),
-        (None, Some(epoch)) => own("epoch") == Some(epoch) && ends_an_epoch_validated_once(beside) != Some(false),
+        (None, Some(epoch)) => {
+            own("epoch") == Some(epoch) && Progress::of(beside).is_none_or(Progress::ends_an_epoch_validated_once)
+        }
         (None, None) => false,
     }
 }
@@ -94,14 +97,12 @@ impl Progress {
             validated_last: count(validation, "current", "ready")?,
         })
     }
-}
 
-fn ends_an_epoch_validated_once(beside: &Beside) -> Option<bool> {
-    let progress = Progress::of(beside)?;
-    Some(progress.is_last_batch && progress.validated_in_epoch == progress.validated_last)
-}
+    fn ends_an_epoch_validated_once(self) -> bool {
+        self.is_last_batch && self.validated_in_epoch == self.validated_last
+    }
 
-fn trained_since_validation(beside: &Beside) -> Option<bool> {
-    let progress = Progress::of(beside)?;
-    Some(progress.validated_last > 0 && (progress.is_within_batch || progress.validated_in_epoch == 0))
+    fn trained_since_validation(self) -> bool {
+        self.validated_last > 0 && (self.is_within_batch || self.validated_in_epoch == 0)
+    }
 }
