@@ -2,25 +2,14 @@
 
 use std::io;
 
-use serde::Serialize;
-
-use crate::analysis::LogError;
-use crate::cast::CastError;
-use crate::catalog::{AliasName, ModelName, VersionRef};
+use crate::analysis::metrics::LogError;
+use crate::convert::CastError;
 use crate::formats::ReadError;
 use crate::formats::write::WriteError;
 use crate::normalize::NormalizeError;
-use crate::tensor::{Digest, quoted};
+use crate::records::{AliasName, Digest, FailedCheck, ModelName, VersionRef, quoted};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// A check of a gate that a version did not pass.
-#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
-pub struct FailedCheck {
-    /// `finite`, `same_shapes`, or `metric.` and a name.
-    pub check: String,
-    pub detail: String,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -9,7 +9,8 @@ use zip::write::SimpleFileOptions;
 
 use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile};
 use crate::normalize::{Flattened, Naming, open, select};
-use crate::tensor::{Digest, Value};
+use crate::records::Digest;
+use crate::tensor::Value;
 
 /// Reads a checkpoint, names its weights, and reads both ends of each tensor: a view that was admitted must be readable.
 pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {

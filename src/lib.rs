@@ -3,13 +3,12 @@
 //! Its interfaces are the `statehouse` command and the HTTP API that it serves; the library exposes only that command.
 
 mod analysis;
-mod api;
-mod buffer;
-mod cast;
 mod catalog;
+mod chunks;
 mod cli;
+mod codec;
+mod convert;
 mod cpu;
-mod diff;
 mod error;
 mod formats;
 #[cfg(test)]
@@ -17,13 +16,11 @@ mod fuzz;
 mod jobs;
 mod manifest;
 mod normalize;
+mod records;
 mod registry;
-mod render;
-mod stopwatch;
-mod store;
+mod server;
 mod tensor;
 #[cfg(test)]
 mod testing;
-mod web;
 
 pub use cli::main;

@@ -1,15 +1,9 @@
-//! The arithmetic of diffs and metrics, and the reading of training logs. Pure: nothing here does I/O.
+//! What is said about stored weights and metrics: diffs and summaries, as data and as text.
 
-mod csv_log;
-mod csv_table;
-mod difference;
-mod doubts;
-mod json_log;
-mod log;
-mod meter;
-mod survey;
+pub mod diff;
+pub mod metrics;
+mod table;
+mod tensors;
 
-pub use difference::Difference;
-pub use json_log::python_json;
-pub use log::{Log, LogError, Record};
-pub use meter::{Meter, MeterSummary, goal_of};
+pub use table::{Cell, Style, Table, printable};
+pub use tensors::{TensorInfo, WeightHealth};

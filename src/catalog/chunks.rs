@@ -5,10 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use sqlx::Result;
 
 use super::sql::{BATCH, Conn, Sql, digest, sql};
-use super::{Time, random_id};
-use crate::tensor::Digest;
-
-pub type HolderId = i64;
+use crate::records::{Digest, HolderId, Time, random_id};
 
 /// Where a chunk is stored.
 #[derive(Debug, Clone, PartialEq)]

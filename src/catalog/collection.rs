@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use sqlx::Result;
 
 use super::sql::{BATCH, Conn, Raw, Sql, digest, json, sql};
-use super::{HolderId, Location, ModelId, ModelName, Time};
-use crate::tensor::Digest;
+use crate::catalog::Location;
+use crate::records::{Digest, HolderId, ModelId, ModelName, Time};
 
 /// Holders whose lease has ended and that nothing points to.
 fn dead_holders() -> Sql {

@@ -1,64 +1,13 @@
 //! Cast jobs and the workers that take them. The queue only delivers a job's id; its state is here, and every
 //! report on it is conditional on the attempt, so a repeated delivery or a late worker changes nothing.
 
-use serde::{Deserialize, Serialize};
 use sqlx::Result;
-use utoipa::ToSchema;
 
 use super::sql::{Conn, Sql, json, parsed, sql};
-use super::{CastReport, HolderId, ModelId, ModelName, Time, VersionId};
-use crate::cast::Recipe;
+use crate::records::{
+    CastReport, HolderId, Job, JobStatus, ModelId, ModelName, Purpose, Recipe, Time, VersionId, Worker,
+};
 use crate::tensor::Real;
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum JobStatus {
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
-    Cancelled,
-}
-
-impl JobStatus {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Purpose {
-    /// The cast becomes the version's weights.
-    Publish,
-    /// The same, and the original is then released.
-    Replace,
-    /// The cast is stored beside them.
-    Conversion,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Job {
-    pub id: i64,
-    pub model: ModelName,
-    pub version: i64,
-    pub status: JobStatus,
-    pub purpose: Purpose,
-    pub cast: Recipe,
-    /// From 0 to 1.
-    pub progress: f64,
-    pub attempts: i64,
-    /// The worker of the newest attempt.
-    pub worker: Option<String>,
-    /// Why the newest attempt failed.
-    pub error: Option<String>,
-    /// Once it has succeeded. Lists leave it out.
-    pub report: Option<CastReport>,
-    pub created_at: Time,
-    pub finished_at: Option<Time>,
-    #[serde(skip)]
-    pub source: Option<HolderId>,
-}
 
 /// One worker's hold on a job. It names the worker, because a restored database gives out a job's id again.
 #[derive(Debug, Clone, Copy)]
@@ -66,21 +15,6 @@ pub struct Claim<'a> {
     pub job: i64,
     pub attempt: i64,
     pub worker: &'a str,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Worker {
-    pub id: String,
-    #[schema(example = "cuda:0")]
-    pub device: String,
-    #[schema(example = "torch")]
-    pub backend: String,
-    pub threads: usize,
-    /// Whether it runs inside a server.
-    pub in_process: bool,
-    /// Of Statehouse, and of the libraries that it casts with.
-    pub versions: std::collections::BTreeMap<String, String>,
-    pub started_at: Time,
 }
 
 type JobRow = (

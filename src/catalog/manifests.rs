@@ -3,8 +3,7 @@
 use sqlx::Result;
 
 use super::sql::{Conn, digest, sql};
-use super::{HolderId, ModelId, VersionId};
-use crate::tensor::Digest;
+use crate::records::{Digest, HolderId, ModelId, VersionId};
 
 pub struct StoredManifest {
     pub format: i64,

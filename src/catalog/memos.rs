@@ -5,8 +5,7 @@ use std::time::Duration;
 use sqlx::Result;
 
 use super::sql::{Conn, digest, sql};
-use super::{Keys, ModelId, Time};
-use crate::tensor::Digest;
+use crate::records::{Digest, Keys, ModelId, Time};
 
 const REPLAYS_KEPT: Duration = Duration::from_secs(24 * 3600);
 const MEMOS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -3,8 +3,7 @@
 use sqlx::Result;
 
 use super::sql::{BATCH, Conn, real, sql};
-use super::{Label, ModelId, VersionId};
-use crate::analysis::Record;
+use crate::records::{Label, ModelId, Record, VersionId};
 use crate::tensor::Real;
 
 type RecordRow = (i64, String, Option<i64>, i64, Option<f64>, f64);

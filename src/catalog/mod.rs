@@ -6,40 +6,33 @@ mod access;
 mod aliases;
 mod chunks;
 mod collection;
-mod documents;
 mod jobs;
 mod manifests;
 mod memos;
 mod metrics;
 mod models;
-mod names;
 mod queue;
 mod sql;
-mod time;
 mod uploads;
 mod versions;
 
 use std::path::Path;
 use std::time::Duration;
 
-pub use access::{AuditEntry, Scope, Token};
-pub use aliases::{AliasMove, Cause, Gate, MetricCheck, Mover};
-pub use chunks::{HolderId, Location};
-pub use documents::*;
+pub use chunks::Location;
 use futures_util::future::BoxFuture;
-pub use jobs::{Claim, Job, JobStatus, Purpose, Worker};
+pub use jobs::Claim;
 pub use manifests::StoredManifest;
-pub use models::{Goal, Model, ModelId, Retention, Totals};
-pub use names::{AliasName, Label, ModelName, Reference, Sort, VersionRef};
 pub use sql::Conn;
 use sql::sql;
 use sqlx::pool::PoolConnectionMetadata;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{PgConnection, PgPool, Result, SqlitePool};
-pub use time::Time;
+
+use crate::records::random_id;
 pub use uploads::Resumable;
-pub use versions::{Filter, Keys, NewVersion, Status, Version, VersionId};
+pub use versions::NewVersion;
 
 #[derive(Clone)]
 pub enum Catalog {
@@ -150,11 +143,6 @@ impl Catalog {
     pub fn kind(&self) -> &'static str {
         if matches!(self, Self::Postgres(_)) { "postgres" } else { "sqlite" }
     }
-}
-
-/// 128 random bits, in hex.
-pub fn random_id() -> String {
-    hex::encode(rand::random::<[u8; 16]>())
 }
 
 /// Whether a transaction lost a race with another, so that running it again may succeed.

@@ -2,80 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
 use sqlx::Result;
-use utoipa::ToSchema;
 
 use super::sql::{BATCH, Conn, json, parsed, real, sql};
-use super::{Filter, Label, ModelName, Time};
+use crate::records::{Filter, Model, ModelId, ModelName, ModelSettings, Time, Totals};
 use crate::tensor::Real;
-
-pub type ModelId = i64;
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Model {
-    pub name: ModelName,
-    pub created_at: Time,
-    /// When its newest version was published.
-    pub updated_at: Time,
-    pub versions: u64,
-    /// The highest version that is ready.
-    pub latest: Option<i64>,
-    pub aliases: BTreeMap<String, i64>,
-    /// The size of its versions as uploaded.
-    pub logical_bytes: u64,
-    /// What they added to the store.
-    pub stored_bytes: u64,
-    #[serde(flatten)]
-    pub settings: ModelSettings,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default)]
-pub struct ModelSettings {
-    pub description: Option<String>,
-    /// Goals that replace the guess from a metric's name.
-    #[schema(value_type = BTreeMap<String, Goal>)]
-    pub goals: BTreeMap<Label, Goal>,
-    pub retention: Option<Retention>,
-}
-
-/// Whether a lower or a higher value is better.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Goal {
-    Min,
-    Max,
-}
-
-/// Which versions a collection keeps. Aliased ones, the latest, and those with a running job always stay.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Retention {
-    /// Keep this many of the newest.
-    #[serde(default)]
-    pub keep_last: u32,
-    /// Keep this many of the best by `metric`.
-    #[serde(default)]
-    pub keep_best: u32,
-    pub metric: Option<Label>,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct Totals {
-    pub models: i64,
-    pub versions: i64,
-    /// The size of all versions as uploaded.
-    pub logical_bytes: i64,
-    /// The size of all packs, without the trash.
-    pub stored_bytes: i64,
-    /// Collected packs that wait out their grace period.
-    pub trash_bytes: i64,
-    pub packs: i64,
-    pub chunks: i64,
-    pub damaged_chunks: i64,
-    pub active_jobs: i64,
-}
 
 type ModelRow = (i64, String, i64, String, Option<i64>, i64, Option<i64>, i64, i64);
 

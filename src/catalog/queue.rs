@@ -8,7 +8,8 @@ use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::BoxStream;
 
 use super::sql::{Conn, Raw, sql};
-use super::{Catalog, Time};
+use crate::catalog::Catalog;
+use crate::records::Time;
 
 const QUEUE: &str = "casts";
 

@@ -10,7 +10,8 @@ use sqlx::{
     Type,
 };
 
-use crate::tensor::{Digest, Real};
+use crate::records::{Digest, Time};
+use crate::tensor::Real;
 
 /// Rows or list items per statement, well inside both databases' limits on parameters.
 pub(super) const BATCH: usize = 512;
@@ -210,4 +211,10 @@ pub(super) fn digest(bytes: Vec<u8>) -> Result<Digest> {
 
 pub(super) fn real(value: Option<f64>) -> Real {
     Real(value.unwrap_or(f64::NAN))
+}
+
+impl From<Time> for Arg {
+    fn from(time: Time) -> Self {
+        time.0.into()
+    }
 }

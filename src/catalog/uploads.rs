@@ -3,8 +3,7 @@
 use sqlx::Result;
 
 use super::sql::{BATCH, Conn, digest, sql};
-use super::{HolderId, Time};
-use crate::tensor::Digest;
+use crate::records::{Digest, HolderId, Time};
 
 #[derive(Debug, Clone)]
 pub struct Resumable {

@@ -2,85 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::{Deserialize, Serialize};
 use sqlx::Result;
-use utoipa::ToSchema;
 
 use super::sql::{BATCH, Conn, Sql, digest, json, parsed, real, sql};
-use super::{HolderId, Job, Label, ModelId, ModelName, Reference, Sort, Summary, Time, VersionRef};
-use crate::tensor::{Digest, Real};
-
-pub type VersionId = i64;
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Ready,
-    /// Its cast has not finished.
-    Converting,
-    /// Its cast failed or was cancelled. The original is kept.
-    Failed,
-}
-
-impl Status {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ready => "ready",
-            Self::Converting => "converting",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[schema(example = json!({
-    "model": "resnet", "version": 3, "status": "ready", "created_at": "2026-01-15T09:30:00.000Z", "format": "torch-zip",
-    "files": [{"name": "epoch_12.pt", "size": 93_000_000, "sha256": "5f".repeat(32)}], "original_kept": true,
-    "weights": {"key": "state_dict", "tensors": 122, "parameters": 11_689_512, "dtypes": {"I64": 20, "F16": 102}, "digest": "c4".repeat(32)},
-    "normalization": {"stripped": {"module": 122}, "ties": [],
-        "cast": {"dtype": "F16", "target": "fp16", "keep": [], "overflow": "error", "device": "cpu", "job": 7}},
-    "provenance": {"framework": null, "devices": ["cuda:0"], "values": {"epoch": 12, "global_step": 6000},
-        "groups": [{"key": "optimizer", "tensors": 62, "parameters": 11_689_512}], "globals": [], "unsafe_to_load": false, "loss_scalers": {}},
-    "warnings": [], "step": 6000, "description": null, "metrics": {"top1": 0.76}, "tags": {"team": "vision"},
-    "aliases": ["staging"], "parent": "resnet@2", "stored_bytes": 97_000_000
-}))]
-pub struct Version {
-    pub model: ModelName,
-    /// 0 in a dry run.
-    pub version: i64,
-    pub status: Status,
-    pub created_at: Time,
-    #[serde(flatten)]
-    pub summary: Summary,
-    pub step: Option<i64>,
-    pub description: Option<String>,
-    pub metrics: BTreeMap<String, Real>,
-    pub tags: BTreeMap<String, String>,
-    pub aliases: Vec<String>,
-    #[schema(example = "resnet@2")]
-    pub parent: Option<String>,
-    /// What this version added to the store, after deduplication and compression.
-    pub stored_bytes: u64,
-    /// In the answer to a publish that did not wait: the cast's job.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub job: Option<Job>,
-    #[serde(skip)]
-    pub keys: Keys,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Keys {
-    pub id: VersionId,
-    pub model: ModelId,
-    pub source: HolderId,
-    pub weights: HolderId,
-}
-
-impl Version {
-    pub fn at(&self) -> VersionRef {
-        VersionRef::new(&self.model, Reference::Number(self.version))
-    }
-}
+use crate::records::{
+    Digest, Filter, HolderId, Keys, Label, ModelId, ModelName, Reference, Sort, Status, Summary, Time, Version,
+    VersionId, VersionRef,
+};
 
 pub struct NewVersion<'a> {
     pub model: ModelId,
@@ -90,15 +18,6 @@ pub struct NewVersion<'a> {
     pub summary: &'a Summary,
     pub parent: Option<String>,
     pub stored_bytes: u64,
-}
-
-/// Conditions on versions; all must hold.
-#[derive(Debug, Default)]
-pub struct Filter {
-    pub tags: Vec<(Label, String)>,
-    pub at_least: Vec<(Label, Real)>,
-    pub at_most: Vec<(Label, Real)>,
-    pub status: Option<Status>,
 }
 
 impl Filter {

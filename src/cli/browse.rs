@@ -7,9 +7,8 @@ use serde_json::{Value, json};
 
 use super::client::{Client, Remote, add_labels, labelled};
 use super::{describe, output};
-use crate::api::{DiffFormat, DiffQuery};
-use crate::catalog::{Label, ModelName};
-use crate::tensor::Warning;
+use crate::records::{Label, ModelName, Warning};
+use crate::server::api::{DiffFormat, DiffQuery};
 
 const PAGE: u64 = 1000;
 

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use super::output;
-use crate::cast::verify::{compare, edge_values};
-use crate::cast::{Backend, BackendChoice, Block, CastError, Conversion, DeviceChoice};
+use crate::convert::verify::{compare, edge_values};
+use crate::convert::{Backend, BackendChoice, Block, CastError, Conversion, DeviceChoice};
 use crate::tensor::{BLOCK, Dtype};
 
 #[derive(clap::Args)]

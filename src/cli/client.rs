@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::failure::Failure;
 use super::output;
 use super::storage::duration;
-use crate::catalog::Label;
+use crate::records::Label;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]

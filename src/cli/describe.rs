@@ -5,10 +5,9 @@ use std::fmt::Display;
 use bytesize::ByteSize;
 use indicatif::HumanCount;
 
-use crate::catalog::{Model, Summary, Time, Version, WeightsInfo};
+use crate::analysis::{Cell, Style, Table, TensorInfo, printable};
 use crate::manifest::Inspection;
-use crate::registry::TensorInfo;
-use crate::render::{Cell, Style, Table, printable};
+use crate::records::{Model, Summary, Time, Version, WeightsInfo};
 
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::output;
-use crate::api::Problem;
 use crate::error::Error;
+use crate::server::api::Problem;
 
 pub const EXIT_CODES: &str = "\
 Exit codes:

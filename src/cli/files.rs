@@ -13,8 +13,8 @@ use super::output;
 use crate::cpu;
 use crate::formats::write::Format;
 use crate::formats::{Region, Upload, UploadedFile};
+use crate::records::Digest;
 use crate::registry::check_file_name;
-use crate::tensor::Digest;
 
 /// Opens and hashes files and folders. A file is named as it is; those in a folder, by their path within it.
 pub async fn open(paths: &[PathBuf], most: usize) -> Result<Upload> {

@@ -141,7 +141,7 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
         Command::Token(tokens) => tokens.run(cli.json).await?,
         Command::CheckDevice(check) => check.run(cli.json)?,
-        Command::Openapi => output::raw(format!("{:#}\n", crate::api::openapi()).as_bytes())?,
+        Command::Openapi => output::raw(format!("{:#}\n", crate::server::api::openapi()).as_bytes())?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "statehouse", &mut script);

@@ -15,12 +15,12 @@ use serde_json::json;
 
 use super::failure::Failure;
 use super::{describe, files, output};
+use crate::analysis::TensorInfo;
 use crate::cpu;
 use crate::formats::write::Format;
 use crate::formats::{Region, limits};
 use crate::manifest::{Download, Inspection, Output, Plan, Selected, inspect};
-use crate::registry::{Options, TensorInfo};
-use crate::stopwatch::Stopwatch;
+use crate::registry::{Options, Stopwatch};
 use crate::tensor::BLOCK;
 
 /// The parameters of a publish that say how to read files, but for `key`.

@@ -17,11 +17,10 @@ use sha2::{Digest as _, Sha256};
 use super::client::{Client, Remote, header};
 use super::failure::Failure;
 use super::{files, output};
-use crate::catalog::{Version, VersionRef};
 use crate::formats::Region;
 use crate::manifest::Download;
+use crate::records::{Digest, Version, VersionRef};
 use crate::registry::check_file_name;
-use crate::tensor::Digest;
 
 #[derive(clap::Args)]
 pub struct Pull {

@@ -16,8 +16,8 @@ use super::failure::Failure;
 use super::resume::{Resumable, gone, with_body};
 use super::storage::size;
 use super::{describe, files, output};
-use crate::catalog::{Label, ModelName, Version, random_id};
 use crate::formats::{ReadError, Upload};
+use crate::records::{Label, ModelName, Version, random_id};
 use crate::registry::Options;
 
 /// Each file takes about 110 bytes of the publish's address, which may have 64 KiB.

@@ -14,10 +14,10 @@ use reqwest::{Body, Method, RequestBuilder};
 use super::client::{Client, header, number};
 use super::failure::Failure;
 use super::output;
-use crate::catalog::ModelName;
 use crate::cpu;
 use crate::formats::{Region, UploadedFile};
-use crate::tensor::{BLOCK, Digest, steps};
+use crate::records::{Digest, ModelName};
+use crate::tensor::{BLOCK, steps};
 
 /// The most that one request carries, which is all that a buffering proxy can lose.
 const PIECE: u64 = 64 * BLOCK;

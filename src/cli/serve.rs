@@ -15,12 +15,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::storage::{Storage, duration, size};
-use crate::api::App;
-use crate::api::guard::Access;
-use crate::cast::{Backend, BackendChoice, DeviceChoice};
+use crate::convert::{Backend, BackendChoice, DeviceChoice};
+use crate::cpu;
+use crate::jobs;
 use crate::registry::{Collection, Registry, Spool};
-use crate::web::router;
-use crate::{cpu, jobs};
+use crate::server::api::App;
+use crate::server::api::guard::Access;
+use crate::server::web::router;
 
 #[derive(clap::Args)]
 pub struct Serve {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use crate::catalog::Catalog;
+use crate::chunks::Store;
 use crate::registry::{Registry, Settings};
-use crate::store::Store;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Storage")]

@@ -6,7 +6,8 @@ use super::error::{ReadError, Result};
 use super::reading::Reading;
 use super::zip::Archive;
 use super::{Foreign, Region, hdf5, npz, paddle, safetensors, shards, tensorflow, torch};
-use crate::tensor::{Value, quoted};
+use crate::records::quoted;
+use crate::tensor::Value;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Container {

@@ -1,7 +1,7 @@
 //! The ways in which a file can fail to be a checkpoint.
 
 use super::Foreign;
-use crate::tensor::quoted;
+use crate::records::quoted;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {

@@ -8,7 +8,8 @@ use super::pickle::{Converter, Pickle};
 use super::reading::Reading;
 use super::torch::TorchFile;
 use super::zip::Archive;
-use crate::tensor::{Opaque, Value, quoted};
+use crate::records::quoted;
+use crate::tensor::{Opaque, Value};
 
 pub(super) fn read(archive: &Archive, reading: &mut Reading) -> Result<Value> {
     if !archive.entries().any(|entry| entry.name.ends_with(".npy")) {

@@ -12,7 +12,8 @@ use super::pickle::{Converter, Item, Node, Pickle};
 use super::reading::Reading;
 use super::torch::TorchFile;
 use super::{Foreign, Region, limits};
-use crate::tensor::{BLOCK, Dtype, Kind, Opaque, Value, View, quoted, steps};
+use crate::records::quoted;
+use crate::tensor::{BLOCK, Dtype, Kind, Opaque, Value, View, steps};
 
 const INTERNAL_NAMES: &str = "StructuredToParameterName@@";
 const SPLIT_PARAMETERS: &str = "UnpackBigParamInfor@@";

@@ -7,7 +7,8 @@ use super::detect::Container;
 use super::error::{ReadError, Result};
 use super::reading::Checkpoint;
 use super::{UploadedFile, shards};
-use crate::tensor::{Value, Warning, split_path};
+use crate::records::{Warning, split_path};
+use crate::tensor::Value;
 
 pub(super) const JOIN_DCP: &str = "if its folder has a file `.metadata`, join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`, and publish that. If each rank wrote its own `__N.metadata` instead, that command gives wrong values: load the folder on the ranks that saved it, and save the full state dict";
 const LOAD_DCP: &str = "load its folder into the model's state dict with `torch.distributed.checkpoint.load` and a `HuggingFaceStorageReader`, and publish what `torch.save` writes of that";

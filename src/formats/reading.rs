@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::error::{ReadError, Result, within};
 use super::{Region, Scratch, UploadedFile, limits};
-use crate::tensor::{Dtype, Mark, Marks, Value, View, Warning, split_path};
+use crate::records::{Warning, split_path};
+use crate::tensor::{Dtype, Mark, Marks, Value, View};
 
 /// A run of bytes that tensors are views on.
 #[derive(Debug, Clone)]

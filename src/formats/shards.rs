@@ -11,7 +11,8 @@ use super::detect::Container;
 use super::error::{ReadError, Result, corrupt, within};
 use super::reading::{Reading, sibling};
 use super::{Region, hdf5, limits};
-use crate::tensor::{Group, Kind, Value, quoted, split_path};
+use crate::records::{quoted, split_path};
+use crate::tensor::{Group, Kind, Value};
 
 /// A name such as `model-00002-of-00005.safetensors`.
 #[derive(Debug, PartialEq)]

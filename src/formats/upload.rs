@@ -7,7 +7,7 @@ use super::error::{ReadError, Result, within};
 use super::reading::Reading;
 use super::shards::{self, Numbered};
 use super::{Checkpoint, Region, Scratch, limits, parts, tensorflow};
-use crate::tensor::Digest;
+use crate::records::Digest;
 
 /// Only its name can say that a file in an unknown format holds weights.
 const WEIGHTS_EXTENSIONS: [&str; 11] = [

@@ -6,10 +6,10 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
-use crate::cast::Backend;
-use crate::catalog::{Time, Worker, random_id};
+use crate::convert::Backend;
 use crate::cpu;
 use crate::error::Result;
+use crate::records::{Time, Worker, random_id};
 use crate::registry::Registry;
 
 /// How often the queue is looked at, for jobs that other processes have queued.

@@ -4,9 +4,8 @@
 use std::collections::HashMap;
 
 use super::Weights;
-use crate::analysis::python_json;
-use crate::formats::{ReadError, Upload, sibling};
-use crate::tensor::{Warning, split_path};
+use crate::formats::{ReadError, Upload, python_json, sibling};
+use crate::records::{Warning, split_path};
 
 const LAYER_COUNTS: [&str; 4] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers"];
 const LAYER_LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];

@@ -10,10 +10,11 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::{File, Item, Manifest};
-use crate::cast::{Conversion, Globs, Overflow, Recipe, Target, convert};
+use crate::convert::{Conversion, Globs, convert};
 use crate::error::{Error, Result};
 use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
-use crate::tensor::{Digest, Opaque, View, Warning};
+use crate::records::{Digest, Overflow, Recipe, Target, Warning};
+use crate::tensor::{Opaque, View};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::provenance::{Beside, bounded_json, provenance};
 use super::scan::{Scans, Spooled, cut, scan};
 use super::{Item, Manifest, Scores, config};
-use crate::catalog::{FileInfo, Normalization, Provenance, Summary};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, limits};
 use crate::normalize::{self, Flattened, Naming, Selection};
-use crate::stopwatch::Stopwatch;
-use crate::tensor::{Digest, Opaque, Value, View, Warning, quoted};
+use crate::records::{Digest, FileInfo, Normalization, Provenance, Summary, Warning, quoted};
+use crate::registry::Stopwatch;
+use crate::tensor::{Opaque, Value, View};
 
 /// How to read an upload.
 #[derive(Debug, Clone, Default)]

@@ -21,9 +21,10 @@ pub use scores::Scores;
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
 
-use crate::cast::Conversion;
+use crate::convert::Conversion;
 use crate::normalize::{Naming, Path};
-use crate::tensor::{BLOCK, Digest, Stats, View};
+use crate::records::Digest;
+use crate::tensor::{BLOCK, Stats, View};
 
 /// The layout of the stored document: zstd-compressed JSON of [`Manifest`].
 pub const FORMAT: i64 = 1;

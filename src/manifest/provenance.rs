@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 use serde_json::{Map, Value as Json, json};
 
-use crate::catalog::{GroupInfo, Provenance};
 use crate::formats::Checkpoint;
 use crate::normalize::{Flattened, Selection, is_master_key};
+use crate::records::{GroupInfo, Provenance};
 use crate::tensor::{Kind, Real, Value};
 
 const FRAMEWORKS: [(&str, &str); 4] = [

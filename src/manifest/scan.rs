@@ -9,11 +9,11 @@ use futures_util::TryStreamExt;
 use indexmap::IndexMap;
 
 use super::{File, Manifest, Storage, Tensor};
-use crate::buffer::Buffer;
-use crate::cpu;
+use crate::cpu::{self, Buffer};
 use crate::formats::{self, ReadError, Region, Upload};
 use crate::normalize::Opened;
-use crate::tensor::{BLOCK, Digest, Dtype, ReadAt, Stats, View, steps};
+use crate::records::Digest;
+use crate::tensor::{BLOCK, Dtype, ReadAt, Stats, View, steps};
 
 /// A chunk that is still in the spool.
 #[derive(Debug, Clone)]

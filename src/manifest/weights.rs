@@ -7,10 +7,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Manifest, Tensor};
-use crate::cast::{CastError, CastPlan, Recipe, Subject};
-use crate::catalog::WeightsInfo;
+use crate::convert::{CastError, CastPlan, Subject};
 use crate::normalize::{self, NormalizeError, Path, Quantized, Renamed, is_master_key, norm_layers};
-use crate::tensor::{Digest, Opaque, View};
+use crate::records::{Digest, Recipe, WeightsInfo};
+use crate::tensor::{Opaque, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]

@@ -1,7 +1,8 @@
 //! Refuses weights whose tensors show that their values are elsewhere.
 
 use super::{NormalizeError, Path};
-use crate::tensor::{Opaque, Value, Warning, quoted};
+use crate::records::{Warning, quoted};
+use crate::tensor::{Opaque, Value};
 
 const FULL_STATE_DICT: &str = "save the full state dict, for example with `torch.distributed.checkpoint.state_dict.get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))` on a model that holds real weights";
 const GATHER: &str = "save the full state dict: under DeepSpeed ZeRO 3 with `stage3_gather_16bit_weights_on_model_save` or its `zero_to_fp32.py`, and under FSDP with `StateDictType.FULL_STATE_DICT`";

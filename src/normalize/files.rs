@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::state::training_state;
 use super::{Flattened, NormalizeError, as_group, select};
 use crate::formats::{Checkpoint, ReadError, Save, Scratch, Upload};
-use crate::tensor::{Group, Kind, Warning, quoted, split_path};
+use crate::records::{Warning, quoted, split_path};
+use crate::tensor::{Group, Kind};
 
 /// In the order in which transformers, diffusers and peft look for them.
 const USUAL_NAMES: [&str; 10] = [

@@ -3,7 +3,8 @@
 use super::state::{is_set_aside, training_state};
 use super::{Flattened, Path};
 use crate::formats::Checkpoint;
-use crate::tensor::{Group, Opaque, Value, Warning, quoted};
+use crate::records::{Warning, quoted};
+use crate::tensor::{Group, Opaque, Value};
 
 const NAMES_IN_A_WARNING: usize = 20;
 const MOST_WARNINGS: usize = 50;

@@ -23,7 +23,8 @@ pub use quantized::{Quantized, quantized};
 pub use select::{Selection, select};
 pub use state::{is_master_key, is_scalar};
 
-use crate::tensor::{Kind, Value, quoted};
+use crate::records::quoted;
+use crate::tensor::{Kind, Value};
 
 /// The keys that lead from the root of a checkpoint to one of its values.
 pub type Path = Vec<Arc<str>>;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::wrappers::{AVERAGED_COUNT, Wrappers};
 use super::{NormalizeError, Path};
-use crate::tensor::{Warning, quoted};
+use crate::records::{Warning, quoted};
 
 const NEVER_A_USERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 const FAIRSCALE: &str = "_fpw_module";

@@ -6,7 +6,8 @@ use super::left_out::left_out;
 use super::state::{is_optimizer, is_scalar, is_set_aside};
 use super::{Flattened, NormalizeError, Path, complete, members, top_keys};
 use crate::formats::Checkpoint;
-use crate::tensor::{Group, Kind, Marks, Opaque, Value, Warning};
+use crate::records::Warning;
+use crate::tensor::{Group, Kind, Marks, Opaque, Value};
 
 const WRAPPERS: [&str; 9] =
     ["state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "weights", "params"];

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexMap;
 
 use super::Path;
-use crate::tensor::{Warning, quoted};
+use crate::records::{Warning, quoted};
 
 /// `AveragedModel`'s own buffer, beside the model that it wraps.
 pub(super) const AVERAGED_COUNT: &str = "n_averaged";

@@ -6,8 +6,9 @@ use utoipa::ToSchema;
 
 use super::gates::Candidate;
 use super::{Registry, find_version};
-use crate::catalog::{AliasName, Cause, Conn, ModelName, Mover, Reference, Status, Version, VersionRef};
+use crate::catalog::Conn;
 use crate::error::{Error, Result};
+use crate::records::{AliasName, Cause, ModelName, Mover, Reference, Status, Version, VersionRef};
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Alias {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::manifest::Manifest;
-use crate::tensor::{Digest, View};
+use crate::records::Digest;
+use crate::tensor::View;
 
 pub(super) struct Bases {
     parent: Arc<Manifest>,

@@ -12,9 +12,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Registry;
-use crate::analysis::goal_of;
-use crate::catalog::{Conn, Goal, ModelId, ModelName, Time, VersionId, lost_race};
+use crate::catalog::{Conn, lost_race};
 use crate::error::{Error, Result};
+use crate::records::{Goal, ModelId, ModelName, Time, VersionId, goal_of};
 
 pub struct Collection {
     /// How long packs stay in the trash.

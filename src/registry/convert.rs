@@ -14,13 +14,13 @@ use super::draft::Draft;
 use super::pack::{Data, NewChunk};
 use super::reader::{Decoded, Source};
 use super::writer::Writer;
-use crate::buffer::contiguous;
-use crate::cast::{Backend, Block, CastPlan, Conversion, Loss};
-use crate::catalog::{CastReport, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
+use crate::convert::{Backend, Block, CastPlan, Conversion, Loss};
+use crate::cpu::contiguous;
 use crate::error::{Error, Result};
 use crate::manifest::{Item, Manifest, Scanned, Storage};
-use crate::stopwatch::Stopwatch;
-use crate::tensor::{BLOCK, Digest, Dtype, Real, View, steps};
+use crate::records::{CastReport, Digest, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
+use crate::registry::Stopwatch;
+use crate::tensor::{BLOCK, Dtype, Real, View, steps};
 
 /// A finished cast, not yet committed.
 pub(super) struct Converted {

@@ -7,13 +7,12 @@ use futures_util::TryStreamExt;
 
 use super::Registry;
 use super::reader::Source;
-use crate::analysis::Difference;
-use crate::catalog::{Version, VersionRef};
+use crate::analysis::diff::{Diff, Difference, FileDiff, Pairing, Scope};
 use crate::cpu;
-use crate::diff::{Diff, FileDiff, Pairing, Scope};
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
-use crate::tensor::{Digest, steps};
+use crate::records::{Digest, Version, VersionRef};
+use crate::tensor::steps;
 
 const MOST_CONFIGURATIONS: usize = 64;
 

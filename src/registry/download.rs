@@ -11,12 +11,10 @@ use sha2::{Digest as _, Sha256};
 use super::Registry;
 use super::pack::coalesced;
 use super::reader::{Source, Task};
-use crate::cast::Recipe;
-use crate::catalog::{Status, Version};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{Download, Manifest, Output, Plan, Selected};
-use crate::tensor::Digest;
+use crate::records::{Digest, Recipe, Status, Version};
 
 /// A download whose length and ETag are known, and whose refusals are past.
 pub struct Prepared {

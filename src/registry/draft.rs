@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Registry;
-use crate::catalog::{Conn, HolderId, StoredManifest, Time, lost_race};
+use crate::catalog::{Conn, StoredManifest, lost_race};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{self, Manifest};
-use crate::tensor::Digest;
+use crate::records::{Digest, HolderId, Time};
 
 pub(super) struct Draft {
     pub id: HolderId,

@@ -7,12 +7,11 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use super::Registry;
-use crate::buffer::Buffer;
 use crate::catalog::Location;
-use crate::cpu;
+use crate::codec;
+use crate::cpu::{self, Buffer};
 use crate::error::{Error, Result};
-use crate::store::codec;
-use crate::tensor::Digest;
+use crate::records::Digest;
 
 /// Chunks this close in a pack are fetched in one request.
 const GAP: u64 = 16 << 10;

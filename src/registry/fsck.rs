@@ -12,7 +12,7 @@ use super::fetch::Fetched;
 use crate::catalog::Location;
 use crate::cpu;
 use crate::error::Result;
-use crate::tensor::Digest;
+use crate::records::Digest;
 
 #[derive(Debug, Default, Serialize, utoipa::ToSchema)]
 pub struct Checked {

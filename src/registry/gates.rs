@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::Registry;
-use crate::analysis::goal_of;
-use crate::catalog::{AliasName, Conn, Gate, Goal, Label, MetricCheck, ModelId, ModelName, Reference, VersionRef};
-use crate::error::{Error, FailedCheck, Result};
+use crate::catalog::Conn;
+use crate::error::{Error, Result};
 use crate::manifest::Manifest;
-use crate::tensor::{Real, quoted};
+use crate::records::{
+    AliasName, FailedCheck, Gate, Goal, Label, MetricCheck, ModelId, ModelName, Reference, VersionRef, goal_of, quoted,
+};
+use crate::tensor::Real;
 
 pub(super) struct Candidate<'a> {
     pub manifest: &'a Manifest,

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::Publish;
-use crate::catalog::{Conn, Goal, Label, ModelId};
+use crate::catalog::Conn;
 use crate::error::Result;
-use crate::tensor::{Warning, quoted};
+use crate::records::{Goal, Label, ModelId, Warning, quoted};
 
 type Goals = BTreeMap<Label, Goal>;
 

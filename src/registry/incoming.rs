@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::formats::{Recent, Region};
-use crate::tensor::Digest;
+use crate::records::Digest;
 
 pub(super) struct Incoming {
     /// Where it goes, without an end.

@@ -15,12 +15,12 @@ use super::incoming::Incoming;
 use super::pack::{Data, NewChunk};
 use super::writer::Writer;
 use super::{Publish, Registry, Spooling};
-use crate::catalog::HolderId;
 use crate::cpu;
 use crate::error::Result;
 use crate::formats::{FORECAST_BYTES, Recent, Upload};
 use crate::manifest::{Inspection, Manifest, Preview, Scans, Spooled, inspect};
-use crate::stopwatch::Stopwatch;
+use crate::records::HolderId;
+use crate::registry::Stopwatch;
 
 /// How much is taken from the body at a time.
 const STRIDE: usize = 2 << 20;

@@ -8,20 +8,14 @@ use serde_json::json;
 use super::convert::{Converted, Progress};
 use super::draft::Draft;
 use super::{Registry, find_version};
-use crate::cast::{Backend, Recipe};
-use crate::catalog::*;
+use crate::catalog::{Claim, Conn};
+use crate::convert::Backend;
 use crate::error::{Error, Result};
-use crate::tensor::{Digest, Warning};
+use crate::records::{Digest, Recipe, Warning, *};
 
 const MAX_ATTEMPTS: i64 = 4;
 /// How long a publish waits behind other jobs while workers are live.
 const BUSY_WAIT: Duration = Duration::from_secs(600);
-
-impl Job {
-    pub(super) fn at(&self) -> VersionRef {
-        VersionRef::new(&self.model, Reference::Number(self.version))
-    }
-}
 
 impl Registry {
     pub async fn job(&self, id: i64) -> Result<Job> {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use quick_cache::{OptionsBuilder, Weighter};
 
 use super::Registry;
-use crate::catalog::{Catalog, Conn, HolderId};
+use crate::catalog::{Catalog, Conn};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{self, Manifest};
-use crate::tensor::Digest;
+use crate::records::{Digest, HolderId};
 
 const CACHE_BYTES: u64 = 96 << 20;
 

@@ -7,13 +7,12 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::{Registry, find_version};
-use crate::analysis::{Log, Meter, MeterSummary, Record, goal_of};
-use crate::cast::overflows;
-use crate::catalog::{Conn, Goal, Label, ModelName, Version, VersionId, VersionRef};
+use crate::analysis::WeightHealth;
+use crate::analysis::metrics::{Log, Meter, ModelMetrics, Point, Series, VersionMetrics};
+use crate::catalog::Conn;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::manifest::{Manifest, Tensor};
-use crate::tensor::{Digest, Dtype, Real, Warning};
+use crate::records::{Digest, Goal, Label, ModelName, Record, Version, VersionId, VersionRef, Warning, goal_of};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Imported {
@@ -27,74 +26,6 @@ pub struct Imported {
     /// How the log was read, where that was not plain.
     #[serde(default)]
     pub warnings: Vec<Warning>,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct VersionMetrics {
-    pub model: ModelName,
-    pub version: i64,
-    pub step: Option<i64>,
-    /// Each logged metric. One that was only set on the version counts as a single record.
-    pub metrics: BTreeMap<String, MeterSummary>,
-    /// The version's value for each: the one set on it, else `last`.
-    pub values: BTreeMap<String, Real>,
-    pub health: WeightHealth,
-}
-
-/// The state of a version's weights. Each list holds the first thousand names.
-#[derive(Debug, Serialize, ToSchema)]
-pub struct WeightHealth {
-    pub nan: u64,
-    pub inf: u64,
-    pub non_finite_tensors: Vec<String>,
-    pub all_zero_tensors: Vec<String>,
-    /// Whether a cast to fp16 would make a finite value infinite.
-    pub fp16_overflow: bool,
-    pub fp16_overflow_tensors: Vec<String>,
-}
-
-impl WeightHealth {
-    pub fn of(manifest: &Manifest) -> Self {
-        let tensors: Vec<(&str, &Tensor)> = manifest.numeric().collect();
-        let names = |test: fn(&Tensor) -> bool| {
-            let found = tensors.iter().filter(|(_, tensor)| test(tensor));
-            found.take(1000).map(|(name, _)| name.to_string()).collect::<Vec<_>>()
-        };
-        let overflowing = names(|tensor| tensor.view.dtype.is_float() && overflows(tensor.stats.peak(), Dtype::F16));
-        Self {
-            nan: tensors.iter().map(|(_, tensor)| tensor.stats.nan).sum(),
-            inf: tensors.iter().map(|(_, tensor)| tensor.stats.inf).sum(),
-            non_finite_tensors: names(|tensor| tensor.stats.nan + tensor.stats.inf > 0),
-            all_zero_tensors: names(|Tensor { stats, .. }| {
-                stats.zeros > 0 && stats.zeros == stats.finite + stats.nan + stats.inf
-            }),
-            fp16_overflow: !overflowing.is_empty(),
-            fp16_overflow_tensors: overflowing,
-        }
-    }
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct ModelMetrics {
-    pub model: ModelName,
-    pub metrics: BTreeMap<String, Series>,
-}
-
-/// One metric over a model's ready versions.
-#[derive(Debug, Serialize, ToSchema)]
-pub struct Series {
-    pub goal: Goal,
-    /// The first version to reach the best finite value.
-    pub best: Option<Point>,
-    pub latest: Point,
-    pub series: Vec<Point>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
-pub struct Point {
-    pub version: i64,
-    pub step: Option<i64>,
-    pub value: Real,
 }
 
 /// Brings a version's value for a metric in line with its log, unless one was set.

@@ -24,6 +24,7 @@ mod reader;
 mod repair;
 mod resumable;
 mod spool;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -40,18 +41,20 @@ pub use collect::{Collected, Collection};
 pub use download::Prepared;
 pub use fsck::Checked;
 pub use intake::Intake;
-pub use metrics::{Imported, ModelMetrics, Series, VersionMetrics};
+pub use metrics::Imported;
 pub use options::{Labels, Options, Publish, flag};
 pub use publish::Published;
 pub use spool::{Spool, Spooling, check_file_name};
+pub use stopwatch::Stopwatch;
 pub use tokens::{Caller, NewToken};
 use tokio::sync::{Semaphore, watch};
-pub use versions::{ModelPatch, TensorInfo, VersionPatch};
+pub use versions::{ModelPatch, VersionPatch};
 
-use crate::catalog::{Catalog, Conn, ModelId, ModelName, Version, VersionRef};
+use crate::catalog::{Catalog, Conn};
+use crate::chunks::Store;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::store::Store;
+use crate::records::{ModelId, ModelName, Version, VersionRef};
 
 #[derive(Debug, Clone)]
 pub struct Settings {

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::cast::{Overflow, Recipe, Target};
-use crate::catalog::{AliasName, Label, ModelName, Purpose, VersionRef};
 use crate::error::{Error, Result};
 use crate::manifest::{Download, Reading};
 use crate::normalize::Naming;
-use crate::tensor::{Digest, Real};
+use crate::records::{AliasName, Digest, Label, ModelName, Overflow, Purpose, Recipe, Target, VersionRef};
+use crate::tensor::Real;
 
 /// A switch in a query, however the client's language spells it. Its name alone turns it on.
 pub fn flag<'de, D: Deserializer<'de>, T: From<bool>>(deserializer: D) -> Result<T, D::Error> {

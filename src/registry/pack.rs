@@ -10,12 +10,13 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use super::Registry;
 use super::draft::persevere;
 use super::fetch::Fetched;
-use crate::catalog::{HolderId, Location};
+use crate::catalog::Location;
+use crate::codec;
 use crate::cpu;
 use crate::error::Result;
 use crate::manifest::Spooled;
-use crate::store::codec;
-use crate::tensor::{BLOCK, Digest, Dtype};
+use crate::records::{Digest, HolderId};
+use crate::tensor::{BLOCK, Dtype};
 
 /// The most deltas between a chunk and one that stands alone.
 const MAX_DEPTH: i64 = 4;

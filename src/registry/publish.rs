@@ -11,13 +11,13 @@ use super::draft::Draft;
 use super::gates::Candidate;
 use super::goals::{adopt_goals, overruled_goals};
 use super::{Intake, Options, Publish, Registry};
-use crate::cast::{Kept, Recipe};
-use crate::catalog::*;
+use crate::catalog::{Conn, NewVersion};
 use crate::cpu;
 use crate::error::{Error, Result};
 use crate::manifest::{Inspection, Item, Manifest, Scores, Spooled};
-use crate::stopwatch::Stopwatch;
-use crate::tensor::{Digest, Opaque, Real, Warning, quoted};
+use crate::records::{Digest, Kept, Recipe, Warning, quoted, *};
+use crate::registry::Stopwatch;
+use crate::tensor::{Opaque, Real};
 
 #[derive(Serialize, Deserialize)]
 pub struct Published {

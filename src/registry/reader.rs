@@ -12,12 +12,12 @@ use tokio::sync::OnceCell;
 
 use super::Registry;
 use super::fetch::{Fetched, Locations};
-use crate::buffer::contiguous;
-use crate::cpu;
+use crate::cpu::{self, contiguous};
 use crate::error::Result;
 use crate::formats::{Region, Scratch};
 use crate::manifest::Manifest;
-use crate::tensor::{BLOCK, Digest, View};
+use crate::records::Digest;
+use crate::tensor::{BLOCK, View};
 
 const BATCH_BYTES: u64 = 4 * BLOCK;
 

@@ -5,9 +5,8 @@
 
 use super::draft::Draft;
 use super::{Registry, manifests};
-use crate::catalog::{HolderId, Job, ModelId, Purpose, Status, Version};
 use crate::error::{Error, Result};
-use crate::tensor::Digest;
+use crate::records::{Digest, HolderId, Job, ModelId, Purpose, Status, Version};
 
 impl Registry {
     /// Whether a holder's manifest is sound, and it references every chunk named there, none of them damaged.

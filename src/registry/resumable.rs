@@ -8,10 +8,11 @@ use futures_util::{Stream, TryStreamExt};
 use super::pack::{Data, NewChunk};
 use super::writer::Writer;
 use super::{Caller, Intake, Registry};
-use crate::catalog::{Resumable, Time, random_id};
+use crate::catalog::Resumable;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::tensor::{BLOCK, Digest};
+use crate::records::{Digest, Time, random_id};
+use crate::tensor::BLOCK;
 
 /// The most that a crash makes a client send again.
 const SAVE_EVERY: u64 = 8 * BLOCK;

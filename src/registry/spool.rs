@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::chunks::ensure_room;
 use crate::error::{Error, Result};
 use crate::formats::limits::FILES as MAX_FILES;
 use crate::formats::{Region, Upload, UploadedFile};
-use crate::store::ensure_room;
-use crate::tensor::Digest;
+use crate::records::Digest;
 
 /// The room that all uploads share.
 pub struct Spool {

@@ -12,11 +12,12 @@ use object_store::path::Path;
 use object_store::*;
 
 use super::{Collection, Intake, Labels, Options, Publish, Registry, Settings, Spool};
-use crate::cast::{Backend, Conversion, Target, convert};
-use crate::catalog::{Catalog, Filter, JobStatus, Status, Version};
+use crate::catalog::Catalog;
+use crate::chunks::Store;
+use crate::convert::{Backend, Conversion, convert};
 use crate::formats::write::Format;
 use crate::manifest::Download;
-use crate::store::Store;
+use crate::records::{Filter, JobStatus, Status, Target, Version};
 use crate::tensor::Dtype;
 use crate::testing::{safetensors, weights};
 

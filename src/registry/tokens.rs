@@ -7,9 +7,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Registry;
-use crate::catalog::{Label, ModelName, Scope, Time, Token, random_id};
 use crate::error::{Error, Result};
-use crate::tensor::Digest;
+use crate::records::{Digest, Label, ModelName, Scope, Time, Token, random_id};
 
 #[derive(Debug, Deserialize, utoipa::ToSchema, clap::Args)]
 #[serde(deny_unknown_fields)]

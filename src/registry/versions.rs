@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
 use super::aliases::present;
 use super::{Registry, find_version};
-use crate::catalog::{Filter, Goal, Label, Model, ModelName, Retention, Sort, Version, VersionRef};
 use crate::error::{Error, Result};
-use crate::manifest::{Item, Manifest, Weight};
-use crate::tensor::{Dtype, Opaque, Real};
+use crate::records::{Filter, Goal, Label, Model, ModelName, Retention, Sort, Version, VersionRef};
+use crate::tensor::Real;
 
 /// Changes to a version. A null removes a tag, a metric or the description; what is not named stays.
 #[derive(Debug, Default, Deserialize, ToSchema)]
@@ -40,54 +39,6 @@ pub struct ModelPatch {
     #[serde(deserialize_with = "present")]
     #[schema(value_type = Option<Retention>)]
     pub retention: Option<Option<Retention>>,
-}
-
-/// A tensor and its statistics. `min`, `max`, `mean`, `std` (the population's) and `l2` cover the finite values,
-/// and are null when there are none.
-#[derive(Debug, Default, Serialize, ToSchema)]
-pub struct TensorInfo {
-    pub name: String,
-    pub dtype: Option<Dtype>,
-    pub shape: Option<Vec<u64>>,
-    /// Set for an entry that is not a dense tensor.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kind: Option<Opaque>,
-    pub min: Option<Real>,
-    pub max: Option<Real>,
-    pub mean: Option<Real>,
-    pub std: Option<Real>,
-    pub l2: Option<Real>,
-    pub nan: u64,
-    pub inf: u64,
-    pub zeros: u64,
-}
-
-impl TensorInfo {
-    pub fn new(manifest: &Manifest, weight: &Weight) -> Self {
-        let name = weight.name.clone();
-        let tensor = match weight.item {
-            Item::Tensor(index) => &manifest.tensors[index as usize],
-            Item::Opaque(kind) => return Self { name, kind: Some(kind), ..Self::default() },
-        };
-        let stats = tensor.stats;
-        let [min, max, mean, std, l2] = [stats.min.0, stats.max.0, stats.mean.0, stats.std(), stats.l2()]
-            .map(|x| (stats.finite > 0).then_some(Real(x)));
-        let (dtype, shape) = (Some(tensor.view.dtype), Some(tensor.view.shape.clone()));
-        Self {
-            name,
-            dtype,
-            shape,
-            kind: None,
-            min,
-            max,
-            mean,
-            std,
-            l2,
-            nan: stats.nan,
-            inf: stats.inf,
-            zeros: stats.zeros,
-        }
-    }
 }
 
 impl Registry {

@@ -11,10 +11,10 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use super::Registry;
 use super::draft::persevere;
 use super::pack::{Data, NewChunk, Pack, Written};
-use crate::catalog::HolderId;
 use crate::cpu;
 use crate::error::{Error, Result};
-use crate::tensor::{BLOCK, Digest};
+use crate::records::{Digest, HolderId};
+use crate::tensor::BLOCK;
 
 /// The plain bytes that go into one pack. It is built in memory and written in one request.
 const PACK_BYTES: u64 = 16 * BLOCK;

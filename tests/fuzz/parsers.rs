@@ -1,7 +1,7 @@
 //! The registry's parsers alone, so that the targets build without its server.
 #![allow(dead_code, unused_imports)]
 
-#[path = "../../src/analysis"]
+#[path = "../../src/analysis/metrics"]
 pub mod analysis {
     mod csv_log;
     mod csv_table;
@@ -10,13 +10,13 @@ pub mod analysis {
     pub mod log;
     mod survey;
 }
-#[path = "../../src/catalog/names.rs"]
-mod catalog;
 #[path = "../../src/formats/mod.rs"]
 mod formats;
 #[path = "../../src/fuzz.rs"]
 pub mod fuzz;
 #[path = "../../src/normalize/mod.rs"]
 mod normalize;
+#[path = "../../src/records/mod.rs"]
+mod records;
 #[path = "../../src/tensor/mod.rs"]
 mod tensor;

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::formats::Scratch;
 use crate::formats::error::{Result, corrupt, within};
-use crate::formats::limits;
 use crate::formats::pickle::{Converter, Item};
 use crate::formats::zip::Archive;
+use crate::formats::{Scratch, limits};
 use crate::tensor::{Group, Kind, Opaque, Value};
 
 type Entries = Vec<(Arc<str>, Value)>;

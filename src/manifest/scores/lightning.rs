@@ -5,9 +5,9 @@
 //! so the loops' progress must show that the run validated at its step.
 
 use super::{Scores, number};
-use crate::catalog::Goal;
 use crate::formats::Checkpoint;
 use crate::manifest::provenance::Beside;
+use crate::records::Goal;
 use crate::tensor::Value;
 
 pub(super) fn read(checkpoint: &Checkpoint, beside: &Beside, scores: &mut Scores) {

@@ -9,11 +9,10 @@ mod trainer;
 use std::collections::BTreeMap;
 
 use super::provenance::Beside;
-use crate::analysis::goal_of;
-use crate::catalog::{Goal, Label};
 use crate::formats::{Checkpoint, ReadError, Upload};
 use crate::normalize::{Opened, is_scalar};
-use crate::tensor::{Kind, Real, Value, Warning, quoted};
+use crate::records::{Goal, Label, Warning, goal_of, quoted};
+use crate::tensor::{Kind, Real, Value};
 
 const STEP_KEYS: [&str; 4] = ["global_step", "step", "iteration", "epoch"];
 const MAX_METRICS: usize = 200;

@@ -1,10 +1,9 @@
 //! The step and scores in the `trainer_state.json` that transformers' Trainer saves beside a checkpoint.
 
 use super::Scores;
-use crate::analysis::python_json;
-use crate::catalog::Goal;
-use crate::formats::{ReadError, Upload, limits, sibling};
+use crate::formats::{ReadError, Upload, limits, python_json, sibling};
 use crate::normalize::Opened;
+use crate::records::Goal;
 use crate::tensor::Value;
 
 pub(super) fn read(upload: &Upload, opened: &Opened, scores: &mut Scores) -> Result<(), ReadError> {

@@ -1,0 +1,14 @@
+//! Compares two versions: which tensors pair up, and the report once their differences are measured.
+
+mod difference;
+mod files;
+mod pairing;
+mod report;
+pub mod text;
+mod values;
+
+pub use difference::Difference;
+pub use files::FileDiff;
+pub use pairing::{Pairing, Status};
+pub use report::{Diff, Order, Scope, Side, Size, TensorDiff};
+pub use values::Change;

@@ -1,0 +1,130 @@
+//! Matches the entries of two sets of weights, by name and then by content.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use crate::convert::{CastError, Globs};
+use crate::manifest::{Item, Manifest, Weight};
+use crate::normalize::Quantized;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = DiffStatus)]
+pub enum Status {
+    Reshaped,
+    Removed,
+    Added,
+    /// The same content under another name.
+    Renamed,
+    /// In value or in dtype.
+    Changed,
+    Unchanged,
+}
+
+impl Status {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+pub struct Pair {
+    /// `Changed` means only that the bytes differ; the values may yet be equal.
+    pub status: Status,
+    pub from: Option<Weight>,
+    pub to: Option<Weight>,
+    /// Whether each side holds the codes of a quantized layer.
+    pub codes: [bool; 2],
+}
+
+pub struct Pairing {
+    pub pairs: Vec<Pair>,
+    /// The tensors whose values must be read, by their indices in each manifest. Tied ones are listed once.
+    pub to_measure: IndexSet<(u32, u32)>,
+}
+
+impl Pair {
+    pub fn name(&self) -> &str {
+        self.to.as_ref().or(self.from.as_ref()).map_or("", |weight| &weight.name)
+    }
+
+    /// The two tensors, if both hold values. Codes mean nothing without their scales, even beside other codes.
+    pub fn values(&self) -> Option<(u32, u32)> {
+        match (self.from.as_ref()?.item, self.to.as_ref()?.item, self.codes) {
+            (Item::Tensor(from), Item::Tensor(to), [false, false]) => Some((from, to)),
+            _ => None,
+        }
+    }
+}
+
+impl Pairing {
+    pub fn new(from: &Manifest, to: &Manifest, include: &[String], exclude: &[String]) -> Result<Self, CastError> {
+        let old: HashMap<&str, &Weight> =
+            from.weights.entries.iter().map(|weight| (weight.name.as_str(), weight)).collect();
+        let new: HashSet<&str> = to.weights.entries.iter().map(|weight| weight.name.as_str()).collect();
+        let content = |manifest: &Manifest, weight: &Weight| {
+            manifest.tensor(weight.item).map(|tensor| (tensor.digest, tensor.view.dtype, tensor.view.shape.clone()))
+        };
+        let gone = || from.weights.entries.iter().filter(|weight| !new.contains(weight.name.as_str()));
+        let mut by_content = HashMap::<_, VecDeque<&Weight>>::new();
+        gone()
+            .filter_map(|weight| Some((content(from, weight)?, weight)))
+            .for_each(|(key, weight)| by_content.entry(key).or_default().push_back(weight));
+
+        let quantized = [from, to].map(|manifest| manifest.quantized(&manifest.weights));
+        let pair = |status, weights: [Option<&Weight>; 2]| {
+            let is_codes = |side: usize| match weights[side].map(|weight| weight.item) {
+                Some(Item::Tensor(id)) => quantized[side].get(&id) == Some(&Quantized::Codes),
+                _ => false,
+            };
+            Pair { status, from: weights[0].cloned(), to: weights[1].cloned(), codes: [0, 1].map(is_codes) }
+        };
+        let (mut pairs, mut renamed) = (Vec::new(), HashSet::new());
+        for weight in &to.weights.entries {
+            let (status, before) = match old.get(weight.name.as_str()) {
+                Some(&before) => (compare(from, before.item, to, weight.item), Some(before)),
+                None => match content(to, weight).and_then(|key| by_content.get_mut(&key)?.pop_front()) {
+                    Some(before) => (Status::Renamed, Some(before)),
+                    None => (Status::Added, None),
+                },
+            };
+            renamed.extend(before.filter(|_| status == Status::Renamed).map(|before| &before.name));
+            pairs.push(pair(status, [before, Some(weight)]));
+        }
+        let removed = gone().filter(|weight| !renamed.contains(&weight.name));
+        pairs.extend(removed.map(|weight| pair(Status::Removed, [Some(weight), None])));
+
+        // A renamed tensor is matched under either name.
+        let names =
+            pairs.iter().flat_map(|pair| [pair.name(), pair.from.as_ref().map_or(pair.name(), |weight| &weight.name)]);
+        let wanted = Globs::filter(include, exclude, names)?;
+        let pairs: Vec<Pair> = pairs
+            .into_iter()
+            .zip(wanted.chunks(2))
+            .filter(|(_, wanted)| wanted.contains(&true))
+            .map(|(pair, _)| pair)
+            .collect();
+        let comparable = |&(a, b): &(u32, u32)| {
+            from.tensors[a as usize].view.dtype.numbers() == to.tensors[b as usize].view.dtype.numbers()
+        };
+        let to_measure = pairs
+            .iter()
+            .filter(|pair| pair.status == Status::Changed)
+            .filter_map(Pair::values)
+            .filter(comparable)
+            .collect();
+        Ok(Self { pairs, to_measure })
+    }
+}
+
+fn compare(from: &Manifest, before: Item, to: &Manifest, after: Item) -> Status {
+    match (from.tensor(before).zip(to.tensor(after)), before) {
+        (Some((a, b)), _) if a.view.shape != b.view.shape => Status::Reshaped,
+        (Some((a, b)), _) if (a.digest, a.view.dtype) == (b.digest, b.view.dtype) => Status::Unchanged,
+        (None, Item::Opaque(kind)) if before == after && from.opaque_digest(kind) == to.opaque_digest(kind) => {
+            Status::Unchanged
+        }
+        _ => Status::Changed,
+    }
+}

@@ -1,0 +1,5 @@
+//! The object store.
+
+mod bucket;
+
+pub use bucket::{Store, ensure_room};

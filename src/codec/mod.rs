@@ -1,0 +1,123 @@
+//! Encodes and decodes one chunk. The first byte of an encoded chunk names its codec, and a codec never changes.
+
+mod code_tree;
+mod delta;
+mod planes;
+mod sieve;
+
+use std::io;
+
+use bytes::Bytes;
+
+use self::planes::Effort;
+use crate::cpu::Buffer;
+use crate::tensor::Dtype;
+
+const RAW: u8 = 0;
+const ZSTD: u8 = 1;
+const PLANES: u8 = 2;
+const DELTA: u8 = 3;
+
+/// A delta must be at most this share of the chunk's size without one.
+const DELTA_WORTH: f64 = 0.95;
+
+fn invalid() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the chunk does not decode")
+}
+
+pub struct Encoded {
+    pub bytes: Bytes,
+    /// Whether it needs the base to decode.
+    pub is_delta: bool,
+}
+
+/// The smallest encoding that is quick to find. It is decoded and compared before it is returned.
+pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Result<Encoded> {
+    let element = dtype.map(Dtype::component).filter(|dtype| plain.len().is_multiple_of(dtype.size() as usize));
+    // With room for what zstd asks to have free, so that the buffer never grows.
+    let mut out = Vec::with_capacity(plain.len() + plain.len() / 64 + 1024);
+    if let Some((element, base)) = element.zip(base).filter(|(_, base)| base.len() == plain.len()) {
+        out.push(DELTA);
+        let budget = DELTA_WORTH * planes::estimate(plain, element);
+        if !delta::encode(plain, base, element, budget as usize, &mut out)? {
+            out.clear();
+        }
+    }
+    if out.is_empty() {
+        match element {
+            _ if plain.len() < 64 => {}
+            Some(element) => {
+                out.push(PLANES);
+                planes::encode(plain, element, &mut out)?;
+            }
+            None => {
+                out.push(ZSTD);
+                planes::compress(plain, Effort::General, &mut out)?;
+            }
+        }
+    }
+    if out.is_empty() || out.len() > plain.len() {
+        out = [&[RAW], plain].concat();
+    }
+    if *decode(&out, plain.len(), base)? != *plain {
+        return Err(invalid());
+    }
+    Ok(Encoded { is_delta: out[0] == DELTA, bytes: out.into() })
+}
+
+/// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.
+pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Buffer> {
+    let mut plain = Buffer::dirty(len);
+    match (encoded, base) {
+        ([RAW, bytes @ ..], _) if bytes.len() == len => plain.copy_from_slice(bytes),
+        ([ZSTD, frame @ ..], _) => planes::decompress(frame, &mut plain)?,
+        ([PLANES, rest @ ..], _) => planes::decode(rest, &mut plain)?,
+        ([DELTA, rest @ ..], Some(base)) if base.len() == len => delta::decode(rest, base, &mut plain)?,
+        _ => return Err(invalid()),
+    }
+    Ok(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{seeded, weights};
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn any_chunk_comes_back_and_damage_never_panics(
+            dtype in prop::sample::select(Dtype::ALL),
+            noise in prop::collection::vec(any::<[u8; 2]>(), 0..6000),
+            edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..300),
+            (damage, flip) in (any::<prop::sample::Index>(), 1..=255u8),
+        ) {
+            let base: Vec<u8> = noise.iter().map(|&[pick, byte]| [0, 0xff, 0x80, byte][usize::from(pick % 4)]).collect();
+            let base = &base[..base.len() / 16 * 16];
+            let mut plain = base.to_vec();
+            edits.iter().filter(|_| !base.is_empty()).for_each(|(at, byte)| plain[at.index(base.len())] = *byte);
+            for (dtype, base) in [(None, None), (Some(dtype), None), (Some(dtype), Some(base))] {
+                let mut encoded = encode(&plain, dtype, base).unwrap().bytes.to_vec();
+                prop_assert!(*decode(&encoded, plain.len(), base).unwrap() == *plain);
+                let at = damage.index(encoded.len());
+                encoded[at] ^= flip;
+                for broken in [&encoded[..], &encoded[..at]] {
+                    prop_assert!(decode(broken, plain.len(), base).map_or(true, |bytes| bytes.len() == plain.len()));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_delta_is_kept_only_where_it_saves() {
+        let base = weights(1, 20_000, 0.0);
+        let alone = encode(&base, Some(Dtype::F32), None).unwrap().bytes.len();
+        assert!(alone < base.len() * 87 / 100, "{alone}");
+        let tuned = encode(&weights(1, 20_000, 1e-5), Some(Dtype::F32), Some(&base)).unwrap();
+        assert!(tuned.is_delta && tuned.bytes.len() < base.len() / 2, "{}", tuned.bytes.len());
+        assert!(!encode(&weights(2, 20_000, 0.0), Some(Dtype::F32), Some(&base)).unwrap().is_delta);
+    }
+}

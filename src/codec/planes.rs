@@ -1,0 +1,243 @@
+//! The byte-plane codec. Floats are rotated left by one bit, so that the exponent fills the top byte; then the same
+//! byte of every element forms a plane, and only the planes that gain are entropy-coded.
+//!
+//! Layout: element width, rotation, then for each plane from the lowest a *section*: a `u32` length and that many
+//! bytes. A section as long as its contents is raw, and a shorter one is a zstd frame or a code tree.
+
+use std::cell::RefCell;
+use std::io::{self, Cursor};
+use std::sync::LazyLock;
+
+use multiversion::multiversion;
+use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::{CParameter, ParamSwitch};
+
+use super::invalid;
+use super::{code_tree, sieve};
+use crate::tensor::Dtype;
+
+/// Bytes with this many bits of entropy are not worth coding.
+const RAW_FROM: f64 = 7.75;
+/// Below this many bytes, a code tree gains nothing in speed and its description costs more than zstd's.
+const TREE_FROM: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Effort {
+    /// Huffman coding alone: for bytes that are skewed but do not repeat.
+    Huffman,
+    /// With matching: for runs and patterns, which Huffman cannot take below one bit a byte.
+    Matching,
+    General,
+}
+
+thread_local! {
+    static COMPRESSORS: RefCell<[Option<Compressor<'static>>; 3]> = const { RefCell::new([None, None, None]) };
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+    static PLANES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub fn compress(bytes: &[u8], effort: Effort, out: &mut Vec<u8>) -> io::Result<()> {
+    COMPRESSORS.with_borrow_mut(|compressors| {
+        let compressor = match &mut compressors[effort as usize] {
+            Some(compressor) => compressor,
+            empty => {
+                let mut compressor = Compressor::new([-1000, 1, 3][effort as usize])?;
+                compressor.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable))?;
+                empty.insert(compressor)
+            }
+        };
+        out.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
+        let end = out.len() as u64;
+        let mut cursor = Cursor::new(out);
+        cursor.set_position(end);
+        compressor.compress_to_buffer(bytes, &mut cursor).map(drop)
+    })
+}
+
+pub fn decompress(frame: &[u8], out: &mut [u8]) -> io::Result<()> {
+    let len = DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress_to_buffer(frame, out))?;
+    if len == out.len() { Ok(()) } else { Err(invalid()) }
+}
+
+/// Bits per symbol in a histogram.
+fn entropy(counts: &[u32]) -> f64 {
+    // Most counts are small, and logarithms would be most of the work on a small chunk.
+    static SMALL: LazyLock<[f64; 64]> = LazyLock::new(|| std::array::from_fn(|count| weighted(count as u32)));
+    fn weighted(count: u32) -> f64 {
+        f64::from(count) * f64::from(count.max(1)).log2()
+    }
+    let (total, small) = (counts.iter().sum::<u32>().max(1), &*SMALL);
+    let each = counts.iter().map(|&count| small.get(count as usize).copied().unwrap_or_else(|| weighted(count)));
+    (weighted(total) - each.sum::<f64>()) / f64::from(total)
+}
+
+/// An odd step that takes a few thousand samples, and so does not fall into step with a tensor's rows.
+fn sample_step(count: usize) -> usize {
+    (count / 4096) | 1
+}
+
+/// The elements at every such step.
+pub fn sample(plain: &[u8], width: usize) -> Vec<u8> {
+    fn every<const WIDTH: usize>(plain: &[u8]) -> Vec<u8> {
+        let elements = plain.as_chunks::<WIDTH>().0;
+        elements.iter().step_by(sample_step(elements.len())).copied().collect::<Vec<_>>().into_flattened()
+    }
+    match width {
+        2 => every::<2>(plain),
+        4 => every::<4>(plain),
+        8 => every::<8>(plain),
+        _ => every::<1>(plain),
+    }
+}
+
+fn sampled_counts(bytes: &[u8]) -> [u32; 256] {
+    let mut counts = [0; 256];
+    bytes.iter().step_by(sample_step(bytes.len())).for_each(|&byte| counts[usize::from(byte)] += 1);
+    counts
+}
+
+pub fn sampled_entropy(bytes: &[u8]) -> f64 {
+    entropy(&sampled_counts(bytes))
+}
+
+/// Whether a sample finds one byte many times in a row, as in an optimizer's rows for unused tokens. zstd codes those
+/// in less than a bit each.
+fn has_runs(bytes: &[u8]) -> bool {
+    let windows = bytes.as_chunks::<64>().0;
+    windows.iter().step_by((windows.len() / 256) | 1).any(|window| *window == [window[0]; 64])
+}
+
+/// A frame that is shorter than the bytes, if a sample of them promises one.
+fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    let (counts, mut frame) = (sampled_counts(bytes), Vec::new());
+    match entropy(&counts) {
+        _ if bytes.len() < 32 => return Ok(None),
+        ..1.5 => compress(bytes, Effort::Matching, &mut frame)?,
+        ..6.5 if bytes.len() >= TREE_FROM && sieve::is_quick() && !has_runs(bytes) => {
+            code_tree::encode(bytes, &counts, &mut frame)
+        }
+        ..RAW_FROM => compress(bytes, Effort::Huffman, &mut frame)?,
+        _ => return Ok(None),
+    }
+    Ok(Some(frame).filter(|frame| frame.len() < bytes.len()))
+}
+
+pub fn write_section(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    let frame = shrunk(bytes)?;
+    let section = frame.as_deref().unwrap_or(bytes);
+    out.extend((section.len() as u32).to_le_bytes());
+    out.extend_from_slice(section);
+    Ok(())
+}
+
+/// The next section's contents, which are as long as `room` and are put there only if they must be decompressed.
+pub fn read_section<'a>(input: &mut &'a [u8], room: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    let (len, rest) = input.split_first_chunk().ok_or_else(invalid)?;
+    let (section, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize).ok_or_else(invalid)?;
+    *input = rest;
+    if section.len() == room.len() {
+        return Ok(section);
+    }
+    if code_tree::detect(section) { code_tree::decode(section, room) } else { decompress(section, room) }?;
+    Ok(room)
+}
+
+/// About how many bytes [`encode`] would give, from a sample.
+pub fn estimate(plain: &[u8], element: Dtype) -> f64 {
+    let width = element.size() as usize;
+    let count = plain.len() / width;
+    let sample = sample(plain, width);
+    let (sampled, mut planes) = ((sample.len() / width).max(1), vec![0; sample.len()]);
+    split(&sample, element.is_float().into(), &mut planes.chunks_mut(sampled).collect::<Vec<_>>());
+    let bits = planes.chunks(sampled).map(sampled_entropy).map(|bits| if bits < RAW_FROM { bits } else { 8.0 });
+    bits.sum::<f64>() / 8.0 * count as f64
+}
+
+/// Each plane is split off where it would stand if all were raw. Usually only the last shrinks, and nothing moves.
+pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()> {
+    let (width, rotation) = (element.size() as usize, u8::from(element.is_float()));
+    out.extend([width as u8, rotation]);
+    let (start, count) = (out.len(), plain.len() / width);
+    out.resize(start + width * (4 + count), 0);
+    let mut planes: Vec<&mut [u8]> = out[start..].chunks_mut(4 + count).map(|section| &mut section[4..]).collect();
+    split(plain, rotation.into(), &mut planes);
+    let mut end = start;
+    for plane in (start + 4..).step_by(4 + count).take(width).map(|at| at..at + count) {
+        let frame = shrunk(&out[plane.clone()])?;
+        let len = frame.as_ref().map_or(count, Vec::len);
+        match frame {
+            Some(frame) => out[end + 4..][..len].copy_from_slice(&frame),
+            None => out.copy_within(plane, end + 4),
+        }
+        out[end..][..4].copy_from_slice(&(len as u32).to_le_bytes());
+        end += 4 + len;
+    }
+    out.truncate(end);
+    Ok(())
+}
+
+pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
+    let [width @ (1 | 2 | 4 | 8), rotation @ (0 | 1), rest @ ..] = encoded else { return Err(invalid()) };
+    let width = usize::from(*width);
+    if plain.is_empty() || !plain.len().is_multiple_of(width) {
+        return Err(invalid());
+    }
+    PLANES.with_borrow_mut(|room| {
+        room.resize(room.len().max(plain.len()), 0);
+        let mut rest = rest;
+        let planes = room.chunks_mut(plain.len() / width).take(width).map(|room| read_section(&mut rest, room));
+        merge(&planes.collect::<io::Result<Vec<_>>>()?, (*rotation).into(), plain);
+        Ok(())
+    })
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn split(plain: &[u8], rotation: u32, planes: &mut [&mut [u8]]) {
+    match planes {
+        [only] => only.copy_from_slice(plain),
+        [a, b] => {
+            for ((element, a), b) in plain.as_chunks().0.iter().zip(&mut **a).zip(&mut **b) {
+                let element = u16::from_le_bytes(*element).rotate_left(rotation);
+                (*a, *b) = (element as u8, (element >> 8) as u8);
+            }
+        }
+        [a, b, c, d] => {
+            let slots = a.iter_mut().zip(&mut **b).zip(&mut **c).zip(&mut **d);
+            for (element, (((a, b), c), d)) in plain.as_chunks().0.iter().zip(slots) {
+                let element = u32::from_le_bytes(*element).rotate_left(rotation);
+                (*a, *b, *c, *d) = (element as u8, (element >> 8) as u8, (element >> 16) as u8, (element >> 24) as u8);
+            }
+        }
+        _ => {
+            for (index, plane) in planes.iter_mut().enumerate() {
+                for (element, slot) in plain.as_chunks().0.iter().zip(&mut **plane) {
+                    *slot = (u64::from_le_bytes(*element).rotate_left(rotation) >> (8 * index)) as u8;
+                }
+            }
+        }
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn merge(planes: &[&[u8]], rotation: u32, plain: &mut [u8]) {
+    match *planes {
+        [only] => plain.copy_from_slice(only),
+        [a, b] => {
+            for ((slot, &a), &b) in plain.as_chunks_mut().0.iter_mut().zip(a).zip(b) {
+                *slot = (u16::from(a) | u16::from(b) << 8).rotate_right(rotation).to_le_bytes();
+            }
+        }
+        [a, b, c, d] => {
+            for ((((slot, &a), &b), &c), &d) in plain.as_chunks_mut().0.iter_mut().zip(a).zip(b).zip(c).zip(d) {
+                let element = u32::from(a) | u32::from(b) << 8 | u32::from(c) << 16 | u32::from(d) << 24;
+                *slot = element.rotate_right(rotation).to_le_bytes();
+            }
+        }
+        _ => {
+            for (index, slot) in plain.as_chunks_mut().0.iter_mut().enumerate() {
+                let element = u64::from_le_bytes(std::array::from_fn(|plane| planes[plane][index]));
+                *slot = element.rotate_right(rotation).to_le_bytes();
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The bounded pool on which all tensor work runs, in pieces small enough that requests share it fairly.
+
+mod buffer;
+
+use std::future::Future;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+pub use buffer::{Buffer, contiguous};
+use futures_util::stream::{self, Stream, StreamExt};
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+/// Sets the number of threads, once. Readers recurse as deep as a file nests, so stacks are generous.
+pub fn start(threads: usize) {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .stack_size(32 << 20)
+        .thread_name(|index| format!("cpu-{index}"));
+    pool.build_global().ok();
+}
+
+pub fn threads() -> usize {
+    rayon::current_num_threads()
+}
+
+/// Starts work on the pool. It is skipped if the caller has gone by its turn, and its panic is the caller's.
+pub fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send {
+    let (sender, receiver) = oneshot::channel();
+    rayon::spawn_fifo(move || {
+        if !sender.is_closed() {
+            sender.send(catch_unwind(AssertUnwindSafe(work))).ok();
+        }
+    });
+    async { receiver.await.expect("the pool outlives its callers").unwrap_or_else(|panic| resume_unwind(panic)) }
+}
+
+/// Starts a future that makes progress even while nobody polls it, and stops when it is dropped.
+pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> impl Future<Output = T> + Send {
+    let task = AbortOnDropHandle::new(tokio::spawn(future));
+    async {
+        match task.await {
+            Ok(value) => value,
+            Err(error) if error.is_panic() => resume_unwind(error.into_panic()),
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+/// Groups consecutive items until each group weighs `target`. An item weighs at least a thousandth of that.
+pub fn batches<T>(items: impl IntoIterator<Item = T>, target: u64, weight: impl Fn(&T) -> u64) -> Vec<Vec<T>> {
+    let (mut batches, mut filled) = (Vec::<Vec<T>>::new(), target);
+    for item in items {
+        if filled >= target {
+            batches.push(Vec::new());
+            filled = 0;
+        }
+        filled += weight(&item).max(target / 1024);
+        batches.last_mut().expect("one was just added").push(item);
+    }
+    batches
+}
+
+/// Maps batches on the pool, a few at a time, in order.
+pub fn map<T, R, E>(
+    batches: Vec<Vec<T>>,
+    work: impl Fn(T) -> Result<R, E> + Clone + Send + 'static,
+) -> impl Stream<Item = Result<Vec<R>, E>> + Send
+where
+    T: Send + 'static,
+    R: Send + 'static,
+    E: Send + 'static,
+{
+    let start = move |batch: Vec<T>| {
+        let work = work.clone();
+        run(move || batch.into_iter().map(work).collect())
+    };
+    stream::iter(batches).map(start).buffered(2 * threads())
+}

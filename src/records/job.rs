@@ -1,0 +1,77 @@
+//! Jobs, and the workers that take them.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{CastReport, HolderId, ModelName, Recipe, Reference, Time, VersionRef};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum JobStatus {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl JobStatus {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// The cast becomes the version's weights.
+    Publish,
+    /// The same, and the original is then released.
+    Replace,
+    /// The cast is stored beside them.
+    Conversion,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Job {
+    pub id: i64,
+    pub model: ModelName,
+    pub version: i64,
+    pub status: JobStatus,
+    pub purpose: Purpose,
+    pub cast: Recipe,
+    /// From 0 to 1.
+    pub progress: f64,
+    pub attempts: i64,
+    /// The worker of the newest attempt.
+    pub worker: Option<String>,
+    /// Why the newest attempt failed.
+    pub error: Option<String>,
+    /// Once it has succeeded. Lists leave it out.
+    pub report: Option<CastReport>,
+    pub created_at: Time,
+    pub finished_at: Option<Time>,
+    #[serde(skip)]
+    pub source: Option<HolderId>,
+}
+
+impl Job {
+    pub fn at(&self) -> VersionRef {
+        VersionRef::new(&self.model, Reference::Number(self.version))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Worker {
+    pub id: String,
+    #[schema(example = "cuda:0")]
+    pub device: String,
+    #[schema(example = "torch")]
+    pub backend: String,
+    pub threads: usize,
+    /// Whether it runs inside a server.
+    pub in_process: bool,
+    /// Of Statehouse, and of the libraries that it casts with.
+    pub versions: std::collections::BTreeMap<String, String>,
+    pub started_at: Time,
+}

@@ -1,0 +1,86 @@
+//! What is recorded about a version, as it is stored and as the API shows it.
+//! These are stored as JSON: a field may be added with a default, and never renamed or removed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::{CastInfo, Digest, Warning};
+use crate::tensor::{Dtype, Opaque};
+
+/// What reading a checkpoint found.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Summary {
+    #[schema(example = "torch-zip")]
+    pub format: String,
+    pub files: Vec<FileInfo>,
+    /// False when `keep_original=false` has released the checkpoint's own files.
+    pub original_kept: bool,
+    pub weights: WeightsInfo,
+    pub normalization: Normalization,
+    pub provenance: Provenance,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct FileInfo {
+    pub name: String,
+    pub size: u64,
+    pub sha256: Digest,
+}
+
+/// The tensors that a plain download gives.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct WeightsInfo {
+    /// Where they are in the checkpoint; null for its root.
+    pub key: Option<String>,
+    pub tensors: u64,
+    /// Elements, counting tied tensors once.
+    pub parameters: u64,
+    /// How many tensors have each dtype.
+    #[schema(value_type = BTreeMap<String, u64>)]
+    pub dtypes: BTreeMap<Dtype, u64>,
+    /// Covers names, dtypes, shapes and values, whatever the container, order or layout.
+    pub digest: Digest,
+    /// How many entries of each kind are not dense tensors. Only the original holds those.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = BTreeMap<String, u64>)]
+    pub opaque: BTreeMap<Opaque, u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Normalization {
+    /// How many names lost each segment.
+    pub stripped: BTreeMap<String, u64>,
+    /// Sets of names that are one tensor.
+    pub ties: Vec<Vec<String>>,
+    pub cast: Option<CastInfo>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Provenance {
+    /// The framework and its version, where the file states them.
+    pub framework: Option<String>,
+    pub devices: Vec<String>,
+    /// The file's other top-level values, such as hyper-parameters. Long ones are cut, and end in `…`.
+    #[schema(value_type = Object)]
+    pub values: Map<String, Value>,
+    /// Its other tensor groups, each of which a download's `key` serves.
+    pub groups: Vec<GroupInfo>,
+    /// Pickle globals outside plain data. None of them was run.
+    pub globals: Vec<String>,
+    /// Whether `torch.load` of the original would run those.
+    pub unsafe_to_load: bool,
+    /// The state of mixed-precision loss scalers, by key.
+    #[schema(value_type = Object)]
+    pub loss_scalers: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct GroupInfo {
+    pub key: String,
+    pub tensors: u64,
+    pub parameters: u64,
+}

@@ -1,0 +1,135 @@
+//! The routes for operators. Each takes an admin token that reaches every model.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::App;
+use super::extract::{JsonBody, NoQuery, Page, Paging, Query, Route, Window};
+use super::problem::Answer;
+use crate::records::{AuditEntry, ModelName, Token};
+use crate::registry::{Checked, Collected, Collection, NewToken, flag};
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct CollectOptions {
+    /// Seconds for which collected packs are kept; 0 skips the delay that protects running downloads.
+    grace: Option<u32>,
+    /// Report what would go, and change nothing.
+    #[serde(deserialize_with = "flag")]
+    dry_run: bool,
+    /// Also list the store, for objects that the database does not know.
+    #[serde(deserialize_with = "flag")]
+    sweep: bool,
+}
+
+/// Collect garbage now
+#[utoipa::path(post, path = "/v1/gc", tag = "admin", params(CollectOptions), responses((status = 200, description = "What was freed.", body = Collected)))]
+pub async fn collect(
+    State(app): State<App>,
+    route: Route,
+    Query(options): Query<CollectOptions>,
+) -> Answer<Json<Collected>> {
+    route.caller.require_operator()?;
+    let grace = options.grace.map_or(app.trash_grace, |seconds| Duration::from_secs(seconds.into()));
+    Ok(Json(
+        app.registry
+            .collect(&Collection { grace, dry_run: options.dry_run, sweep: options.sweep }, route.actor())
+            .await?,
+    ))
+}
+
+/// Verify every stored chunk
+#[utoipa::path(post, path = "/v1/fsck", tag = "admin", responses((status = 200, description = "What was found.", body = Checked)))]
+pub async fn fsck(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Checked>> {
+    route.caller.require_operator()?;
+    Ok(Json(app.registry.fsck().await?))
+}
+
+/// List tokens
+#[utoipa::path(get, path = "/v1/tokens", tag = "admin", params(Paging), responses((status = 200, description = "A page of tokens.", body = Page<Token>)))]
+pub async fn list_tokens(
+    State(app): State<App>,
+    route: Route,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<Token>>> {
+    route.caller.require_operator()?;
+    let window = Window::new(paging.limit, paging.cursor, 100)?;
+    Ok(Json(window.counted(app.registry.catalog.read().await?.tokens().await?.into_iter().skip(window.skip()))))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct CreatedToken {
+    /// The secret. It cannot be shown again.
+    token: String,
+    #[serde(flatten)]
+    details: Token,
+}
+
+/// Create a token
+///
+/// Only under `--auth`: a token that anyone could mint on an open server would outlive its being closed.
+#[utoipa::path(post, path = "/v1/tokens", tag = "admin", request_body = NewToken, responses((status = 201, description = "The token.", body = CreatedToken)))]
+pub async fn create_token(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(new): JsonBody<NewToken>,
+) -> Answer<(StatusCode, Json<CreatedToken>)> {
+    route.caller.require_operator()?;
+    if !app.access.auth {
+        return Err(super::Problem::new(
+            403,
+            "forbidden",
+            "this server is open; make the first token with `statehouse token create`",
+        ));
+    }
+    let (details, token) = app.registry.create_token(new, route.actor()).await?;
+    Ok((StatusCode::CREATED, Json(CreatedToken { token, details })))
+}
+
+/// Revoke a token
+#[utoipa::path(delete, path = "/v1/tokens/{id}", tag = "admin", responses((status = 204, description = "Revoked.")))]
+pub async fn revoke_token(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
+    route.caller.require_operator()?;
+    app.registry.revoke_token(route.get("id")?, route.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct AuditListing {
+    /// Only what was done to this model.
+    #[param(value_type = Option<String>)]
+    model: Option<ModelName>,
+    /// The most items to give; 100 by default.
+    #[param(minimum = 1, maximum = 10000)]
+    limit: Option<u64>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+}
+
+/// List who published, moved or deleted what, newest first
+#[utoipa::path(get, path = "/v1/audit", tag = "admin", params(AuditListing), responses((status = 200, description = "A page of entries.", body = Page<AuditEntry>)))]
+pub async fn audit_log(
+    State(app): State<App>,
+    route: Route,
+    Query(listing): Query<AuditListing>,
+) -> Answer<Json<Page<AuditEntry>>> {
+    route.caller.require_operator()?;
+    let window = Window::new(listing.limit, listing.cursor, 100)?;
+    let entries = app
+        .registry
+        .catalog
+        .read()
+        .await?
+        .audit_log(listing.model.as_ref(), window.cursor.unwrap_or(i64::MAX), window.limit + 1)
+        .await?;
+    Ok(Json(window.keyed(entries, |entry| entry.id)))
+}

@@ -1,0 +1,133 @@
+//! The routes of aliases and their gates.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+
+use super::App;
+use super::extract::{JsonBody, NoQuery, Page, Paging, Query, Route, Window};
+use super::problem::Answer;
+use crate::error::Error;
+use crate::records::{AliasMove, Cause, Gate, Reference, Scope, VersionRef};
+use crate::registry::{Alias, AliasRequest};
+
+/// List a model's aliases
+#[utoipa::path(get, path = "/v1/models/{model}/aliases", tag = "aliases", params(Paging),
+    responses((status = 200, description = "A page of aliases.", body = Page<Alias>)))]
+pub async fn list_aliases(
+    State(app): State<App>,
+    route: Route,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<Alias>>> {
+    let (window, model) = (Window::new(paging.limit, paging.cursor, 1000)?, app.registry.model(&route.model()?).await?);
+    let aliases = model.aliases.into_iter().map(|(alias, version)| Alias { model: model.name.clone(), alias, version });
+    Ok(Json(window.counted(aliases.skip(window.skip()))))
+}
+
+/// Get an alias
+#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}", tag = "aliases", responses((status = 200, description = "The alias.", body = Alias)))]
+pub async fn get_alias(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Alias>> {
+    let version = app.registry.version(&VersionRef::new(&route.model()?, Reference::Alias(route.alias()?))).await?;
+    Ok(Json(Alias { model: version.model, alias: route.alias()?.into(), version: version.version }))
+}
+
+/// Move an alias
+///
+/// If the alias has a gate, a refusal is a 422 that lists each failed check.
+#[utoipa::path(put, path = "/v1/models/{model}/aliases/{alias}", tag = "aliases", request_body = AliasRequest,
+    responses((status = 200, description = "The alias.", body = Alias)))]
+pub async fn move_alias(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(request): JsonBody<AliasRequest>,
+) -> Answer<Json<Alias>> {
+    Ok(Json(app.registry.move_alias(&route.model()?, &route.alias()?, request, Cause::Move, route.actor()).await?))
+}
+
+/// Undo an alias's last move
+///
+/// Repeating it walks further back, past versions that were deleted. The gate applies here too.
+#[utoipa::path(post, path = "/v1/models/{model}/aliases/{alias}/rollback", tag = "aliases",
+    request_body(content = Option<AliasRequest>, example = json!({})), responses((status = 200, description = "The alias.", body = Alias)))]
+pub async fn roll_back_alias(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(request): JsonBody<AliasRequest>,
+) -> Answer<Json<Alias>> {
+    Ok(Json(app.registry.move_alias(&route.model()?, &route.alias()?, request, Cause::Rollback, route.actor()).await?))
+}
+
+/// Delete an alias
+///
+/// Its gate stays. A gate compares with the alias's holder, so deleting a gated alias takes the admin scope.
+#[utoipa::path(delete, path = "/v1/models/{model}/aliases/{alias}", tag = "aliases", responses((status = 204, description = "Deleted.")))]
+pub async fn delete_alias(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
+    let (model, alias) = (route.model()?, route.alias()?);
+    match app.registry.gate(&model, &alias).await {
+        Err(Error::NotFound { .. }) => {}
+        gate => gate.and_then(|_| route.caller.require(Scope::Admin))?,
+    }
+    app.registry.delete_alias(&model, &alias, route.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List an alias's moves, newest first
+#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/history", tag = "aliases", params(Paging),
+    responses((status = 200, description = "A page of moves.", body = Page<AliasMove>)))]
+pub async fn alias_history(
+    State(app): State<App>,
+    route: Route,
+    Query(paging): Query<Paging>,
+) -> Answer<Json<Page<AliasMove>>> {
+    let (window, alias) = (Window::new(paging.limit, paging.cursor, 100)?, route.alias()?);
+    let model = app.registry.model_id(&route.model()?).await?;
+    let moves = app
+        .registry
+        .catalog
+        .read()
+        .await?
+        .alias_history(model, &alias, window.cursor.unwrap_or(i64::MAX), window.limit + 1)
+        .await?;
+    if moves.is_empty() && window.cursor.is_none() {
+        return Err(Error::NotFound { what: "alias", name: alias.into() }.into());
+    }
+    Ok(Json(window.keyed(moves, |entry| entry.id)))
+}
+
+/// Get an alias's gate
+#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases", responses((status = 200, description = "The gate.", body = Gate)))]
+pub async fn get_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Gate>> {
+    Ok(Json(app.registry.gate(&route.model()?, &route.alias()?).await?))
+}
+
+/// Set an alias's gate
+///
+/// It is checked on every move: by a publish, a cast, a `PUT` or a rollback. It takes the admin scope.
+#[utoipa::path(put, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases",
+    request_body(content = Gate, example = json!({"finite": true, "same_shapes": true, "metrics": [{"name": "top1", "margin": 0.005}]})),
+    responses((status = 200, description = "The gate.", body = Gate)))]
+pub async fn set_gate(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(gate): JsonBody<Gate>,
+) -> Answer<Json<Gate>> {
+    route.caller.require(Scope::Admin)?;
+    if !gate.finite && !gate.same_shapes && gate.metrics.is_empty() {
+        return Err(Error::Invalid("this gate checks nothing; set `finite`, `same_shapes` or `metrics`".into()).into());
+    }
+    app.registry.set_gate(&route.model()?, &route.alias()?, Some(&gate), route.actor()).await?;
+    Ok(Json(gate))
+}
+
+/// Remove an alias's gate
+///
+/// It takes the admin scope.
+#[utoipa::path(delete, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases", responses((status = 204, description = "Removed.")))]
+pub async fn delete_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
+    route.caller.require(Scope::Admin)?;
+    app.registry.set_gate(&route.model()?, &route.alias()?, None, route.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,93 @@
+//! Admits requests. It wraps the whole router, so a route is closed unless it is listed here, and anything but a
+//! read takes the write scope. Handlers ask for more where they need it.
+
+use std::net::IpAddr;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, header};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::App;
+use super::problem::{Answer, Problem};
+use crate::error::Error;
+use crate::records::Scope;
+use crate::registry::Caller;
+
+/// The cookie in which the pages keep a token. It is good for reads alone.
+pub const COOKIE: &str = "statehouse_token";
+
+pub struct Access {
+    pub auth: bool,
+    /// For an open server on loopback: the other host names that it answers to. None if it answers to any.
+    pub hosts: Option<Vec<String>>,
+}
+
+fn is_public(path: &str) -> bool {
+    // A signed link carries its own proof.
+    matches!(path, "/healthz" | "/readyz" | "/openapi.json" | "/docs" | "/login" | "/logout")
+        || ["/docs/", "/signed/"].iter().any(|prefix| path.starts_with(prefix))
+}
+
+pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> Answer<Response> {
+    let (headers, is_read) = (request.headers(), request.method().is_safe());
+    let is_public = is_public(request.uri().path());
+    if !app.access.auth || is_public {
+        check_browser(&app.access, headers, is_read)?;
+    }
+    if !app.access.auth {
+        request.extensions_mut().insert(Caller::anonymous());
+    } else if !is_public {
+        let secret = bearer(headers).or_else(|| cookie(headers).filter(|_| is_read));
+        let missing = Error::Unauthenticated(
+            "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`",
+        );
+        let caller = app.registry.authenticate(secret.ok_or(missing)?).await?;
+        // Signing a link only passes on what the caller can read.
+        let only_reads =
+            is_read || request.uri().path().ends_with("/links") && request.uri().path().matches('/').count() == 6;
+        caller.require(if only_reads { Scope::Read } else { Scope::Write })?;
+        request.extensions_mut().insert(caller);
+    }
+    Ok(next.run(request).await)
+}
+
+fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(secret.trim())
+}
+
+fn cookie(headers: &HeaderMap) -> Option<&str> {
+    text(headers, header::COOKIE)?.split(';').find_map(|pair| pair.trim().strip_prefix(COOKIE)?.strip_prefix('='))
+}
+
+/// Without tokens, any page in the user's browser could otherwise write here, or read by rebinding its own name.
+fn check_browser(access: &Access, headers: &HeaderMap, is_read: bool) -> Answer<()> {
+    let host = text(headers, header::HOST);
+    if let Some((allowed, host)) = access.hosts.as_ref().zip(host) {
+        let name = host.parse::<Authority>().map(|authority| authority.host().to_lowercase()).unwrap_or_default();
+        let is_loopback = name == "localhost"
+            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+        if !is_loopback && !allowed.iter().any(|other| other.eq_ignore_ascii_case(&name)) {
+            return Err(Problem::new(
+                403,
+                "foreign_host",
+                "an open server answers only to localhost; start it with --auth, or name this host with --allow-host",
+            ));
+        }
+    }
+    let is_foreign = match text(headers, "sec-fetch-site") {
+        Some(site) => !matches!(site, "same-origin" | "none"),
+        None => text(headers, header::ORIGIN)
+            .is_some_and(|origin| origin.split_once("://").map(|(_, authority)| authority) != host),
+    };
+    match is_foreign && !is_read {
+        true => Err(Problem::new(403, "cross_origin", "a page from another origin may not write to this server")),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,141 @@
+//! Signed links, for clients that send no credentials. A link states its version, its download, its end and its
+//! signer, so nothing is stored, and it gives no more than the signer's token still could.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::request::Parts;
+use axum::response::Response;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::ToSchema;
+
+use super::App;
+use super::extract::{JsonBody, NoQuery, Nothing, Origin, RawQuery, Route};
+use super::problem::{Answer, Problem};
+use super::send::{file_name, send};
+use crate::error::Error;
+use crate::manifest::Download;
+use crate::records::{Time, VersionRef};
+use crate::registry::Registry;
+
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Proxies refuse URLs that are much longer.
+const MAX_TOKEN: usize = 6000;
+
+#[derive(Serialize, Deserialize)]
+struct Grant {
+    at: VersionRef,
+    download: Download,
+    /// Milliseconds since 1970.
+    until: i64,
+    /// The id of the signer's token.
+    by: i64,
+}
+
+impl Grant {
+    /// The signature, then the grant as JSON without its empty fields.
+    fn seal(&self, registry: &Registry) -> String {
+        let mut grant = json!(self);
+        if let Some(download) = grant["download"].as_object_mut() {
+            download.retain(|_, value| !value.is_null() && *value != json!([]));
+        }
+        let text = grant.to_string();
+        URL_SAFE_NO_PAD.encode([registry.sign(text.as_bytes()).as_bytes(), text.as_bytes()].concat())
+    }
+
+    fn open(token: &str, registry: &Registry) -> Option<Self> {
+        let bytes = URL_SAFE_NO_PAD.decode(token).ok()?;
+        let (signature, text) = bytes.split_first_chunk::<32>()?;
+        // A `blake3::Hash` compares in constant time.
+        (registry.sign(text) == *signature).then(|| serde_json::from_slice(text).ok())?
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Link {
+    /// Anyone who has it can download. Its last segment is unique to the content.
+    url: String,
+    /// The same without the scheme and host.
+    path: String,
+    /// The version that it gives, wherever an alias moves later.
+    version: i64,
+    size: u64,
+    /// It ends sooner if the token that asked for it does.
+    expires_at: Time,
+}
+
+/// Sign a link to a download
+///
+/// For clients that send no credentials, such as `torch.hub.load_state_dict_from_url`, which needs `format=pt`. The
+/// read scope is enough. The link stops working when it expires, or when the token that asked for it does, or is revoked.
+#[utoipa::path(post, path = "/v1/models/{model}/versions/{ref}/links", tag = "downloads",
+    params(Download, ("expires" = Option<String>, Query, description = "How long it lasts, such as `15m`: `1h` by default, and `30d` at most.")),
+    responses((status = 200, description = "The link.", body = Link)))]
+pub async fn create_link(
+    State(app): State<App>,
+    route: Route,
+    Origin(origin): Origin,
+    mut query: RawQuery,
+    _: JsonBody<Nothing>,
+) -> Answer<Json<Link>> {
+    let lifetime = query
+        .take_one("expires")?
+        .map_or(Some(DEFAULT_LIFETIME), |text| humantime::parse_duration(&text).ok())
+        .filter(|lifetime| !lifetime.is_zero() && *lifetime <= MAX_LIFETIME)
+        .ok_or_else(|| Problem::invalid("parameter `expires` must be a duration such as `15m`, of up to `30d`"))?;
+    let (download, version) = (query.rest::<Download>()?, app.registry.version(&route.at()?).await?);
+    let (prepared, expires_at) = (app.registry.prepare(&version, &download).await?, Time::now() + lifetime);
+    let token = Grant { at: version.at(), download, until: expires_at.0, by: route.caller.id }.seal(&app.registry);
+    if token.len() > MAX_TOKEN {
+        return Err(Problem::invalid("these parameters are too long for a link; use fewer or shorter globs"));
+    }
+    let name = file_name(&version, &prepared);
+    let detail = json!({"version": version.version, "file": name, "expires_at": expires_at});
+    app.registry.catalog.write().await?.audit(route.actor(), "link.create", Some(&version.model), detail).await?;
+    let path = format!("/signed/{token}/{name}");
+    Ok(Json(Link {
+        url: format!("{origin}{path}"),
+        path,
+        version: version.version,
+        size: prepared.plan.len,
+        expires_at,
+    }))
+}
+
+pub async fn follow_link(
+    State(app): State<App>,
+    path: Result<Path<(String, String)>, PathRejection>,
+    _: NoQuery,
+    request: Parts,
+) -> Answer<Response> {
+    let invalid =
+        || Problem::new(403, "invalid_link", "this link was not signed here, or has been changed or cut short");
+    let Path((token, name)) = path.map_err(|_| invalid())?;
+    let grant = Grant::open(&token, &app.registry).ok_or_else(invalid)?;
+    if Time(grant.until) <= Time::now() {
+        let detail = format!("this link expired at {}; ask for a new one", Time(grant.until));
+        return Err(Problem::new(403, "link_expired", detail));
+    }
+    // A link from an open server has no signer, and ends when the server starts to ask for tokens.
+    if app.access.auth || grant.by != 0 {
+        match app.registry.caller(grant.by).await {
+            Err(Error::Unauthenticated(_)) => {
+                return Err(Problem::new(403, "link_revoked", "the token behind this link is no longer good"));
+            }
+            signer => signer?.reach(&grant.at.model)?,
+        }
+    }
+    let version = app.registry.version(&grant.at).await?;
+    let prepared = app.registry.prepare(&version, &grant.download).await?;
+    // Clients cache by this name, so these bytes never go out under another.
+    if name != file_name(&version, &prepared) {
+        return Err(invalid());
+    }
+    send(&app, &request, &name, prepared).await
+}

@@ -1,0 +1,151 @@
+//! The HTTP interface. Handlers parse, call the registry, and render; a route and its description are registered together.
+
+mod admin;
+mod aliases;
+mod analysis;
+mod body;
+mod document;
+mod downloads;
+pub mod extract;
+pub mod guard;
+mod jobs;
+mod links;
+mod problem;
+mod publish;
+mod receive;
+pub mod send;
+mod service;
+mod telemetry;
+mod uploads;
+mod versions;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use analysis::{DiffFormat, DiffQuery};
+use axum::Router;
+use axum::http::{Method, Uri};
+use axum::middleware::{from_fn_with_state, map_request};
+use axum::response::IntoResponse;
+use axum::routing::get;
+pub use body::small_body;
+pub use problem::{Answer, Problem};
+use tokio_util::task::TaskTracker;
+use tower_http::catch_panic::CatchPanicLayer;
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use utoipa_swagger_ui::{Config, SwaggerUi};
+
+use super::hub;
+use crate::registry::{Registry, Spool};
+
+#[derive(Clone)]
+pub struct App {
+    pub registry: Registry,
+    pub spool: Arc<Spool>,
+    pub access: Arc<guard::Access>,
+    /// How long a client may send nothing.
+    pub stall_timeout: Duration,
+    /// The default grace period of a collection.
+    pub trash_grace: Duration,
+    /// How long a resumable upload lasts after its last byte.
+    pub upload_expiry: Duration,
+    /// Weights larger than this are sharded under `/hf`.
+    pub shard_size: u64,
+    /// Work that outlives its request, and that a shutdown waits for.
+    pub tasks: TaskTracker,
+    pub telemetry: Arc<telemetry::Telemetry>,
+}
+
+fn documented() -> OpenApiRouter<App> {
+    OpenApiRouter::with_openapi(document::Base::openapi())
+        .routes(routes!(publish::publish, versions::list_versions))
+        .routes(routes!(
+            versions::get_version,
+            versions::patch_version,
+            versions::delete_version,
+            publish::publish_named
+        ))
+        .routes(routes!(versions::list_tensors))
+        .routes(routes!(downloads::download))
+        .routes(routes!(downloads::download_sha256))
+        .routes(routes!(downloads::download_file))
+        .routes(routes!(links::create_link))
+        .routes(routes!(versions::list_models))
+        .routes(routes!(versions::get_model, versions::patch_model, versions::delete_model))
+        .routes(routes!(aliases::list_aliases))
+        .routes(routes!(aliases::get_alias, aliases::move_alias, aliases::delete_alias))
+        .routes(routes!(aliases::alias_history))
+        .routes(routes!(aliases::roll_back_alias))
+        .routes(routes!(aliases::get_gate, aliases::set_gate, aliases::delete_gate))
+        .routes(routes!(analysis::diff))
+        .routes(routes!(analysis::import_metrics, analysis::list_metrics))
+        .routes(routes!(analysis::version_summary))
+        .routes(routes!(analysis::model_summary))
+        .routes(routes!(jobs::convert, jobs::list_conversions))
+        .routes(routes!(jobs::list_jobs))
+        .routes(routes!(jobs::get_job, jobs::cancel_job))
+        .routes(routes!(jobs::list_workers))
+        .routes(routes!(uploads::create_upload, uploads::describe_uploads))
+        .routes(routes!(uploads::upload_offset, uploads::append_upload, uploads::delete_upload))
+        .routes(routes!(admin::collect))
+        .routes(routes!(admin::fsck))
+        .routes(routes!(admin::list_tokens, admin::create_token))
+        .routes(routes!(admin::revoke_token))
+        .routes(routes!(admin::audit_log))
+        .routes(routes!(service::info))
+        .routes(routes!(service::stats))
+        .routes(routes!(service::healthz))
+        .routes(routes!(service::readyz))
+        .routes(routes!(service::prometheus))
+}
+
+pub fn openapi() -> serde_json::Value {
+    document::complete(&documented().into_openapi())
+}
+
+/// `pages` are served beside the API, behind the same guard.
+pub fn router(app: App, pages: Router<App>) -> Router {
+    let (routes, api) = documented().split_for_parts();
+    let swagger = Config::new(["/openapi.json"])
+        .validator_url("none")
+        .use_base_layout()
+        .try_it_out_enabled(true)
+        .default_models_expand_depth(0);
+    let no_route =
+        async |uri: Uri| Problem::new(404, "no_route", format!("there is no route `{}`; /docs lists them", uri.path()));
+    let no_method = async |method: Method| {
+        Problem::new(
+            405,
+            "method_not_allowed",
+            format!(
+                "this route does not take {method}, only what `Allow` lists; checkpoints go to /v1/models/MODEL/versions"
+            ),
+        )
+    };
+    let on_panic = |_| {
+        Problem::new(500, "internal", "the server failed; its log has the cause under this request's id")
+            .into_response()
+    };
+    routes
+        .route(
+            "/v1/models/{model}/versions/",
+            get(versions::list_versions).post(publish::publish).put(publish::publish),
+        )
+        .route("/signed/{token}/{name}", get(links::follow_link))
+        .merge(hub::routes())
+        .merge(pages)
+        .merge(
+            SwaggerUi::new("/docs").external_url_unchecked("/openapi.json", document::complete(&api)).config(swagger),
+        )
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_method)
+        .layer(from_fn_with_state(app.clone(), guard::guard))
+        .layer(axum::middleware::from_fn(uploads::speak_tus))
+        .layer(axum::middleware::from_fn(hub::speak_hub))
+        .layer(CatchPanicLayer::custom(on_panic))
+        .layer(from_fn_with_state(app.clone(), telemetry::observe))
+        .layer(map_request(body::linger))
+        .with_state(app)
+}

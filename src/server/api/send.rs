@@ -1,0 +1,79 @@
+//! Answers with a download: `HEAD`, ranges and conditional requests, the same for every format.
+
+use std::ops::Range;
+
+use axum::body::Body;
+use axum::http::request::Parts;
+use axum::http::{HeaderName, Method, StatusCode, header};
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+
+use super::App;
+use super::problem::{Answer, Problem};
+use crate::records::Version;
+use crate::registry::Prepared;
+
+/// A name that differs whenever the bytes do, because some clients cache by name alone.
+pub fn file_name(version: &Version, prepared: &Prepared) -> String {
+    format!("{}-v{}-{:.16}.{}", version.model, version.version, prepared.plan.etag.to_string(), prepared.extension)
+}
+
+pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) -> Answer<Response> {
+    let (etag, len) = (format!("\"{}\"", prepared.plan.etag), prepared.plan.len);
+    let header = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
+    let lists = |tags: &str, weak: &str| {
+        tags.split(',').any(|tag| tag.trim() == "*" || tag.trim().trim_start_matches(weak) == etag)
+    };
+    // An alias may move, so caches must ask again each time.
+    let validators =
+        [(header::ETAG, etag.as_str()), (header::CACHE_CONTROL, "private, no-cache"), (header::ACCEPT_RANGES, "bytes")];
+    if header(header::IF_MATCH).is_some_and(|tags| !lists(tags, "")) {
+        return Err(Problem::new(412, "precondition_failed", "the download's ETag is no longer the one in `If-Match`"));
+    } else if header(header::IF_NONE_MATCH).is_some_and(|tags| lists(tags, "W/")) {
+        return Ok((StatusCode::NOT_MODIFIED, validators).into_response());
+    }
+    let part = header(header::RANGE)
+        .filter(|_| header(header::IF_RANGE).is_none_or(|tag| tag == etag))
+        .and_then(|text| range(text, len));
+    if part.as_ref().is_some_and(Range::is_empty) {
+        let problem = Problem::new(
+            416,
+            "range_not_satisfiable",
+            format!("the download has {len} bytes, and none is in that range"),
+        );
+        return Ok(([(header::CONTENT_RANGE, format!("bytes */{len}"))], problem).into_response());
+    }
+    let content_range =
+        part.as_ref().map(|part| (header::CONTENT_RANGE, format!("bytes {}-{}/{len}", part.start, part.end - 1)));
+    let (status, part) = part.map_or((StatusCode::OK, 0..len), |part| (StatusCode::PARTIAL_CONTENT, part));
+    let headers = [
+        (header::CONTENT_LENGTH, (part.end - part.start).to_string()),
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{name}\"")),
+    ];
+    let mut body = Body::empty();
+    if request.method != Method::HEAD {
+        // A failure in the first bytes can still be a status. A later one cuts the body short of its length.
+        let mut bytes = app.registry.stream(prepared, part).await?;
+        let (first, sent) = (bytes.try_next().await?, app.telemetry.clone());
+        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.count_download(bytes.len()));
+        body = Body::from_stream(bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")));
+    }
+    Ok((status, validators, headers, AppendHeaders(content_range), body).into_response())
+}
+
+/// A single byte range, empty if it cannot be satisfied. Anything else is ignored, as RFC 9110 allows.
+fn range(text: &str, len: u64) -> Option<Range<u64>> {
+    let number = |digits: &str| {
+        (!digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit()))
+            .then(|| digits.parse().unwrap_or(u64::MAX))
+    };
+    match text.strip_prefix("bytes=")?.trim().split_once('-')? {
+        ("", last) => Some(len.saturating_sub(number(last)?)..len),
+        (start, "") => Some(number(start)?..len),
+        (start, end) => number(start)
+            .zip(number(end))
+            .filter(|(start, end)| start <= end)
+            .map(|(start, end)| start..end.saturating_add(1).min(len)),
+    }
+}

@@ -1,0 +1,220 @@
+//! The routes of models, versions and their tensors.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::App;
+use super::extract::{JsonBody, NoQuery, Page, Query, RawQuery, Route, Window};
+use super::problem::Answer;
+use crate::analysis::TensorInfo;
+use crate::convert::Globs;
+use crate::records::{Filter, Label, Model, ModelName, Scope, Sort, Status, Version, Warning};
+use crate::registry::{ModelPatch, VersionPatch};
+use crate::tensor::Real;
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes parameters")]
+struct Filters {
+    /// Any number of `tag.NAME` (equal to), `min.METRIC` and `max.METRIC` parameters, such as
+    /// `{"tag.team": "vision", "min.top1": "0.7"}`.
+    #[param(style = Form, explode, example = json!({}))]
+    filters: Option<std::collections::BTreeMap<String, String>>,
+}
+
+fn filter(query: &mut RawQuery) -> Answer<Filter> {
+    let reals = |bounds: Vec<(Label, f64)>| bounds.into_iter().map(|(name, value)| (name, Real(value))).collect();
+    let filter = Filter {
+        tags: query.take("tag")?,
+        at_least: reals(query.take("min")?),
+        at_most: reals(query.take("max")?),
+        status: None,
+    };
+    match filter.tags.len() + filter.at_least.len() + filter.at_most.len() {
+        ..=32 => Ok(filter),
+        _ => Err(super::Problem::invalid("a list takes at most 32 filters")),
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct ModelListing {
+    /// Text that the name contains, in any case.
+    search: Option<String>,
+    /// `name` (the default), `updated_at`, or `metric.NAME` of the latest version. A leading `-` reverses it.
+    #[param(value_type = Option<String>)]
+    sort: Option<Sort>,
+    /// The most items to give; 100 by default.
+    #[param(minimum = 1, maximum = 10000)]
+    limit: Option<u64>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+}
+
+/// List models
+///
+/// With filters, the models that have a version which passes them.
+#[utoipa::path(get, path = "/v1/models", tag = "models", params(ModelListing, Filters),
+    responses((status = 200, description = "A page of models.", body = Page<Model>)))]
+pub async fn list_models(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Model>>> {
+    let filter = filter(&mut query)?;
+    let ModelListing { search, sort, limit, cursor } = query.rest()?;
+    let (window, search) = (Window::new(limit, cursor, 100)?, search.unwrap_or_default().to_lowercase());
+    let sort = sort.unwrap_or(Sort { descending: false, field: "name".into() });
+    let visible = |name: &ModelName| route.caller.reach(name).is_ok() && name.as_str().to_lowercase().contains(&search);
+    let (models, is_ranked) =
+        app.registry.models(&filter, &sort, visible, window.skip(), window.limit as usize + 1).await?;
+    let warnings = if is_ranked || models.is_empty() { Vec::new() } else { unranked(&sort, "model's latest version") };
+    Ok(Json(Page { warnings, ..window.counted(models) }))
+}
+
+/// Get a model
+#[utoipa::path(get, path = "/v1/models/{model}", tag = "models", responses((status = 200, description = "The model.", body = Model)))]
+pub async fn get_model(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Model>> {
+    Ok(Json(app.registry.model(&route.model()?).await?))
+}
+
+/// Change a model's description, metric goals or retention
+///
+/// Retention deletes versions, so setting it takes the admin scope.
+#[utoipa::path(patch, path = "/v1/models/{model}", tag = "models", request_body = ModelPatch,
+    responses((status = 200, description = "The model.", body = Model)))]
+pub async fn patch_model(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(patch): JsonBody<ModelPatch>,
+) -> Answer<Json<Model>> {
+    route.caller.require(if patch.retention.is_some() { Scope::Admin } else { Scope::Write })?;
+    Ok(Json(app.registry.patch_model(&route.model()?, patch, route.actor()).await?))
+}
+
+/// Delete a model and all its versions
+///
+/// A 409 while it has aliases or running jobs. It takes the admin scope.
+#[utoipa::path(delete, path = "/v1/models/{model}", tag = "models", responses((status = 204, description = "Deleted.")))]
+pub async fn delete_model(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
+    route.caller.require(Scope::Admin)?;
+    app.registry.delete_model(&route.model()?, route.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct VersionListing {
+    /// `version`, `step` or `metric.NAME`; a leading `-` reverses it. Default: `-version`, newest first.
+    /// Versions without the value come last.
+    #[param(value_type = Option<String>)]
+    sort: Option<Sort>,
+    #[param(inline)]
+    status: Option<Status>,
+    /// The most items to give; 100 by default.
+    #[param(minimum = 1, maximum = 10000)]
+    limit: Option<u64>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+}
+
+/// List a model's versions
+#[utoipa::path(get, path = "/v1/models/{model}/versions", tag = "versions", params(VersionListing, Filters),
+    responses((status = 200, description = "A page of versions.", body = Page<Version>)))]
+pub async fn list_versions(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Version>>> {
+    let filter = filter(&mut query)?;
+    let VersionListing { sort, status, limit, cursor } = query.rest()?;
+    let (window, sort) =
+        (Window::new(limit, cursor, 100)?, sort.unwrap_or(Sort { descending: true, field: "version".into() }));
+    let versions = app
+        .registry
+        .versions(&route.model()?, &Filter { status, ..filter }, &sort, window.cursor, window.limit + 1)
+        .await?;
+    // Versions without the value come last, so the first tells.
+    let first = versions.first().filter(|_| window.skip() == 0);
+    let has_value = |version: &Version| match sort.metric() {
+        Some(name) => version.metrics.get(name).is_some_and(|value| !value.0.is_nan()),
+        None => sort.field != "step" || version.step.is_some(),
+    };
+    let warnings = if first.is_none_or(has_value) { Vec::new() } else { unranked(&sort, "version") };
+    let page = match sort.field.as_str() {
+        "version" => window.keyed(versions, |version| version.version),
+        _ => window.counted(versions),
+    };
+    Ok(Json(Page { warnings, ..page }))
+}
+
+fn unranked(sort: &Sort, what: &str) -> Vec<Warning> {
+    let message = format!("no {what} in this list has a value for `{}`, so its order is no ranking", sort.field);
+    vec![Warning::new("unranked", message)]
+}
+
+/// Get a version
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}", tag = "versions",
+    responses((status = 200, description = "The version.", body = Version)))]
+pub async fn get_version(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Version>> {
+    Ok(Json(app.registry.version(&route.at()?).await?))
+}
+
+/// Change a version's tags, metrics or description
+#[utoipa::path(patch, path = "/v1/models/{model}/versions/{ref}", tag = "versions", request_body = VersionPatch,
+    responses((status = 200, description = "The version.", body = Version)))]
+pub async fn patch_version(
+    State(app): State<App>,
+    route: Route,
+    _: NoQuery,
+    JsonBody(patch): JsonBody<VersionPatch>,
+) -> Answer<Json<Version>> {
+    Ok(Json(app.registry.patch_version(&route.at()?, patch, route.actor()).await?))
+}
+
+/// Delete a version
+///
+/// A 409 while an alias points to it or a job needs it. Its number is never used again.
+#[utoipa::path(delete, path = "/v1/models/{model}/versions/{ref}", tag = "versions", responses((status = 204, description = "Deleted.")))]
+pub async fn delete_version(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
+    app.registry.delete_version(&route.at()?, route.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct TensorListing {
+    /// Only tensors that match this glob. Repeats.
+    include: Vec<String>,
+    /// No tensors that match this glob. Repeats.
+    exclude: Vec<String>,
+    /// Another group of the checkpoint, such as `ema`.
+    key: Option<String>,
+    /// The most items to give; 1,000 by default.
+    #[param(minimum = 1, maximum = 10000)]
+    limit: Option<u64>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+}
+
+/// List a version's tensors, with their statistics
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/tensors", tag = "versions", params(TensorListing),
+    responses((status = 200, description = "A page of tensors.", body = Page<TensorInfo>)))]
+pub async fn list_tensors(
+    State(app): State<App>,
+    route: Route,
+    Query(listing): Query<TensorListing>,
+) -> Answer<Json<Page<TensorInfo>>> {
+    let TensorListing { include, exclude, mut key, limit, cursor } = listing;
+    let (window, version) = (Window::new(limit, cursor, 1000)?, app.registry.version(&route.at()?).await?);
+    key.take_if(|key| Some(&*key) == version.summary.weights.key.as_ref());
+    let manifest =
+        if key.is_some() { app.registry.source(&version).await? } else { app.registry.weights(&version).await? };
+    crate::cpu::run(move || {
+        let group = key.map(|key| manifest.group(&key)).transpose()?;
+        let entries = &group.as_ref().unwrap_or(&manifest.weights).entries;
+        let wanted = Globs::filter(&include, &exclude, entries.iter().map(|weight| weight.name.as_str()))?;
+        let chosen = entries.iter().zip(wanted).filter(|(_, wanted)| *wanted).skip(window.skip());
+        Ok(Json(window.counted(chosen.map(|(weight, _)| TensorInfo::new(&manifest, weight)))))
+    })
+    .await
+}

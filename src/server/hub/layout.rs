@@ -1,0 +1,131 @@
+//! The files of a version's repository: its normalized weights as safetensors, and its side files. An uploaded file
+//! that a library would load as the model is never among them.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use crate::cpu;
+use crate::error::{Error, Result};
+use crate::manifest::{Download, Selected};
+use crate::records::{Digest, FileInfo, Target, Version, split_path};
+use crate::registry::Prepared;
+use crate::server::api::{Answer, App, Problem};
+
+/// What libraries call a model's weights, and what each calls them as safetensors.
+const STEMS: [(&str, &str); 8] = [
+    ("model", "model"),
+    ("pytorch_model", "model"),
+    ("tf_model", "model"),
+    ("flax_model", "model"),
+    ("adapter_model", "adapter_model"),
+    ("diffusion_pytorch_model", "diffusion_pytorch_model"),
+    ("open_clip_model", "open_clip_model"),
+    ("open_clip_pytorch_model", "open_clip_model"),
+];
+const EXTENSIONS: [&str; 7] = ["safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack"];
+
+pub struct Entry {
+    pub path: String,
+    pub size: u64,
+    pub etag: Digest,
+}
+
+pub struct Layout<'a> {
+    app: &'a App,
+    version: &'a Version,
+    /// The path under which the weights are listed, up to its extension. They also answer to `model`.
+    stem: String,
+    sides: Vec<&'a FileInfo>,
+}
+
+/// For a file that some library takes for weights or their index: its folder, with any slash, and its stem.
+fn as_weights(path: &str) -> Option<(&str, &'static str)> {
+    let (folder, name) = split_path(path);
+    let start = name.split(['.', '-']).next()?;
+    let is_index = name.contains(".index.") && name.ends_with(".json");
+    let is_weights = is_index || name.rsplit_once('.').is_some_and(|(_, extension)| EXTENSIONS.contains(&extension));
+    STEMS.iter().find(|(known, _)| is_weights && *known == start).map(|(_, stem)| (folder, *stem))
+}
+
+impl<'a> Layout<'a> {
+    pub async fn of(app: &'a App, version: &'a Version) -> Result<Self> {
+        let source = app.registry.manifest(version.keys.source).await?;
+        let is_side = |file: &&FileInfo| source.files.iter().any(|kept| kept.side && kept.name == file.name);
+        let (mut sides, checkpoint): (Vec<_>, Vec<_>) = version.summary.files.iter().partition(is_side);
+        let (folder, stem) = checkpoint.iter().find_map(|file| as_weights(&file.name)).unwrap_or(("", "model"));
+        // Libraries look for the weights beside their configuration.
+        let is_configured = sides
+            .iter()
+            .any(|file| matches!(file.name.strip_prefix(folder), Some("config.json" | "adapter_config.json")));
+        let home = if is_configured { folder } else { "" };
+        sides.retain(|file| as_weights(&file.name).is_none_or(|(folder, _)| !["", home].contains(&folder)));
+        Ok(Self { app, version, stem: format!("{home}{stem}"), sides })
+    }
+
+    /// A snapshot fetches all that is listed, so the variant is left out where it can be. Clients ask for a single
+    /// file by its name, but take shards from the list.
+    pub async fn list(&self) -> Result<Vec<Entry>> {
+        let mut weights = self.weights(&self.stem, None).await?;
+        if weights.len() > 1 {
+            match self.weights(&self.stem, Some(Target::Fp16)).await {
+                Ok(variant) if variant.len() > 1 => weights.extend(variant),
+                Ok(_) | Err(Error::Cast(_) | Error::OriginalReleased(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let weights = weights.into_iter().map(|(path, file)| Entry { path, size: file.plan.len, etag: file.plan.etag });
+        let sides = self.sides.iter().map(|file| Entry { path: file.name.clone(), size: file.size, etag: file.sha256 });
+        let mut entries: Vec<Entry> = weights.chain(sides).collect();
+        entries.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(entries)
+    }
+
+    pub async fn file(&self, path: &str) -> Answer<Option<Prepared>> {
+        if self.sides.iter().any(|file| file.name == path) {
+            return Ok(Some(self.app.registry.prepare_file(self.version, path).await?));
+        }
+        let stem = as_weights(path).map(|(folder, stem)| format!("{folder}{stem}"));
+        let Some(stem) = stem.filter(|stem| path.contains(".safetensors") && (*stem == self.stem || stem == "model"))
+        else {
+            return Ok(None);
+        };
+        let variant = path[path.rfind('/').unwrap_or(0)..].contains(".fp16").then_some(Target::Fp16);
+        match self.weights(&stem, variant).await {
+            Err(error @ (Error::Cast(_) | Error::OriginalReleased(_))) if variant.is_some() => {
+                Err(Problem::new(404, "no_variant", format!("there is no fp16 variant: {error}")))
+            }
+            files => Ok(files?.remove(path)),
+        }
+    }
+
+    async fn weights(&self, stem: &str, variant: Option<Target>) -> Result<BTreeMap<String, Prepared>> {
+        let selected =
+            self.app.registry.select(self.version, &Download { dtype: variant, ..Download::default() }).await?;
+        let (stem, shard_size) = (stem.to_owned(), self.app.shard_size);
+        cpu::run(move || cut(selected, &stem, variant, shard_size)).await
+    }
+}
+
+/// One file, or shards and their index, named as transformers names them.
+fn cut(selected: Selected, stem: &str, variant: Option<Target>, size: u64) -> Result<BTreeMap<String, Prepared>> {
+    let variant = variant.map(|variant| format!(".{variant}")).unwrap_or_default();
+    let shards = selected.shards(size);
+    if shards.len() < 2 {
+        return Ok([(format!("{stem}{variant}.safetensors"), Prepared::new(selected)?)].into());
+    }
+    let (folder, name) = split_path(stem);
+    let (mut files, mut weight_map, mut total_size, count) = (BTreeMap::new(), BTreeMap::new(), 0, shards.len());
+    for (number, shard) in (1..).zip(shards) {
+        let file = format!("{name}{variant}-{number:05}-of-{count:05}.safetensors");
+        for (tensor, index) in &shard.contents.names {
+            weight_map.insert(tensor.clone(), file.clone());
+            total_size += shard.contents.tensors[*index].len;
+        }
+        files.insert(format!("{folder}{file}"), Prepared::new(shard)?);
+    }
+    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+    let index = Prepared::of_bytes(format!("{index:#}\n").into(), "json");
+    files.insert(format!("{stem}.safetensors.index{variant}.json"), index);
+    Ok(files)
+}

@@ -1,0 +1,5 @@
+//! Everything that speaks HTTP.
+
+pub mod api;
+mod hub;
+pub mod web;
