@@ -6,10 +6,10 @@ mod analysis;
 mod catalog;
 mod chunks;
 mod cli;
+mod client;
 mod codec;
 mod convert;
 mod cpu;
-mod error;
 mod formats;
 #[cfg(test)]
 mod fuzz;

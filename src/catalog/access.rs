@@ -1,14 +1,35 @@
 //! Tokens, of which only hashes are stored, and the audit log.
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{Conn, Sql, json, parsed, sql};
-use crate::records::{AuditEntry, Digest, ModelName, Time, Token};
+use super::columns::{json, parsed};
+use super::sql::{Sql, sql};
+use super::{Conn, Result};
+use crate::records::{AuditEntry, Digest, ModelName, Scope, Time, Token, TokenId};
 
-type TokenRow = (i64, String, String, String, i64, Option<i64>, Option<i64>);
+#[derive(FromRow)]
+struct TokenRow {
+    id: TokenId,
+    name: String,
+    scope: Scope,
+    models: String,
+    created_at: Time,
+    expires_at: Option<Time>,
+    revoked_at: Option<Time>,
+}
+
+#[derive(FromRow)]
+struct AuditRow {
+    id: i64,
+    happened_at: Time,
+    actor: String,
+    action: String,
+    model: Option<String>,
+    detail: String,
+}
 
 impl Conn {
-    pub async fn insert_token(&mut self, hash: Digest, token: &Token) -> Result<i64> {
+    pub async fn insert_token(&mut self, hash: Digest, token: &Token) -> Result<TokenId> {
         let insert = sql!(
             "INSERT INTO tokens (hash, name, scope, models, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?) RETURNING id",
             hash,
@@ -16,17 +37,16 @@ impl Conn {
             json(&token.scope),
             json(&token.models),
             token.created_at,
-            token.expires_at.map(|time| time.0),
+            token.expires_at,
         );
-        self.number(insert).await
+        self.value(insert).await
     }
 
     async fn tokens_where(&mut self, condition: Sql) -> Result<Vec<Token>> {
         let select =
             sql!("SELECT id, name, scope, models, created_at, expires_at, revoked_at FROM tokens").then(condition);
-        let token = |(id, name, scope, models, created_at, expires_at, revoked_at): TokenRow| {
-            let (created_at, expires_at, revoked_at) = (Time(created_at), expires_at.map(Time), revoked_at.map(Time));
-            Ok(Token { id, name, scope: parsed(&scope)?, models: parsed(&models)?, created_at, expires_at, revoked_at })
+        let token = |TokenRow { id, name, scope, models, created_at, expires_at, revoked_at }| {
+            Ok(Token { id, name, scope, models: parsed(&models)?, created_at, expires_at, revoked_at })
         };
         self.all(select).await?.into_iter().map(token).collect()
     }
@@ -35,7 +55,7 @@ impl Conn {
         Ok(self.tokens_where(sql!("WHERE hash = ?", hash)).await?.pop())
     }
 
-    pub async fn token(&mut self, id: i64) -> Result<Option<Token>> {
+    pub async fn token(&mut self, id: TokenId) -> Result<Option<Token>> {
         Ok(self.tokens_where(sql!("WHERE id = ?", id)).await?.pop())
     }
 
@@ -43,7 +63,7 @@ impl Conn {
         self.tokens_where(sql!("ORDER BY id")).await
     }
 
-    pub async fn revoke_token(&mut self, id: i64) -> Result<()> {
+    pub async fn revoke_token(&mut self, id: TokenId) -> Result<()> {
         self.run(sql!("UPDATE tokens SET revoked_at = ? WHERE id = ? AND revoked_at IS NULL", Time::now(), id))
             .await
             .map(drop)
@@ -62,7 +82,7 @@ impl Conn {
             Time::now(),
             actor,
             action,
-            model.map(ModelName::as_str),
+            model,
             json(&detail)
         );
         self.run(insert).await.map(drop)
@@ -71,9 +91,9 @@ impl Conn {
     /// Newest first.
     pub async fn audit_log(&mut self, model: Option<&ModelName>, before: i64, limit: u64) -> Result<Vec<AuditEntry>> {
         let select = sql!("SELECT id, happened_at, actor, action, model, detail FROM audit WHERE id < ?", before);
-        let select = select.then(model.map_or(sql!(""), |model| sql!("AND model = ?", model.as_str())));
-        let entry = |(id, at, actor, action, model, detail): (_, _, _, _, _, String)| {
-            Ok(AuditEntry { id, at: Time(at), actor, action, model, detail: parsed(&detail)? })
+        let select = select.then(model.map_or(sql!(""), |model| sql!("AND model = ?", model)));
+        let entry = |AuditRow { id, happened_at, actor, action, model, detail }| {
+            Ok(AuditEntry { id, at: happened_at, actor, action, model, detail: parsed(&detail)? })
         };
         self.all(select.then(sql!("ORDER BY id DESC LIMIT ?", limit))).await?.into_iter().map(entry).collect()
     }

@@ -1,11 +1,22 @@
 //! Aliases, the history of their moves, and their gates.
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{Conn, json, parsed, sql};
+use super::columns::{from_row, json};
+use super::sql::sql;
+use super::{Conn, Result};
 use crate::records::{AliasMove, AliasName, Cause, Gate, ModelId, Mover, Time, Version, VersionId};
 
-type MoveRow = (i64, Option<i64>, Option<i64>, String, String, Option<String>, i64);
+from_row!(AliasMove { id, from, to, cause, actor, override_reason, at });
+from_row!(Mover { actor, ticket, override_reason });
+
+/// A move that waits for its version's cast.
+#[derive(FromRow)]
+pub struct DeferredMove {
+    pub alias: AliasName,
+    #[sqlx(flatten)]
+    pub mover: Mover,
+}
 
 impl Conn {
     /// Points an alias at a version, or deletes it, and records the move.
@@ -18,13 +29,13 @@ impl Conn {
         cause: Cause,
         mover: &Mover,
     ) -> Result<()> {
-        self.run(sql!("DELETE FROM aliases WHERE model_id = ? AND name = ?", model, alias.as_str())).await?;
+        self.run(sql!("DELETE FROM aliases WHERE model_id = ? AND name = ?", model, alias)).await?;
         if let Some(version) = to {
             self.run(sql!(
                 "INSERT INTO aliases (model_id, name, version_id) VALUES (?, ?, ?)",
                 model,
-                alias.as_str(),
-                version.keys.id
+                alias,
+                version.ids.version
             ))
             .await?;
         }
@@ -32,7 +43,7 @@ impl Conn {
             "INSERT INTO alias_moves (model_id, name, ticket, from_version, to_version, cause, actor, override_reason, moved_at)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             model,
-            alias.as_str(),
+            alias,
             mover.ticket,
             from,
             to.map(|version| version.version),
@@ -50,17 +61,17 @@ impl Conn {
             "UPDATE alias_moves SET ticket = ? WHERE id = (SELECT MAX(id) FROM alias_moves WHERE model_id = ? AND name = ?)",
             ticket,
             model,
-            alias.as_str(),
+            alias,
         );
         self.run(update).await.map(drop)
     }
 
     /// The ticket of the newest request that moved an alias.
     pub async fn alias_ticket(&mut self, model: ModelId, alias: &AliasName) -> Result<i64> {
-        self.number(sql!(
+        self.value(sql!(
             "SELECT COALESCE(MAX(ticket), -1) FROM alias_moves WHERE model_id = ? AND name = ?",
             model,
-            alias.as_str()
+            alias
         ))
         .await
     }
@@ -74,17 +85,21 @@ impl Conn {
         limit: u64,
     ) -> Result<Vec<AliasMove>> {
         let select = sql!(
-            "SELECT id, from_version, to_version, cause, actor, override_reason, moved_at FROM alias_moves
-             WHERE model_id = ? AND name = ? AND id < ? ORDER BY id DESC LIMIT ?",
+            r#"SELECT id, from_version AS "from", to_version AS "to", cause, actor, override_reason, moved_at AS at
+               FROM alias_moves WHERE model_id = ? AND name = ? AND id < ? ORDER BY id DESC LIMIT ?"#,
             model,
-            alias.as_str(),
+            alias,
             before,
             limit,
         );
-        let entry = |(id, from, to, cause, actor, override_reason, at): MoveRow| {
-            Ok(AliasMove { id, from, to, cause: parsed(&cause)?, actor, override_reason, at: Time(at) })
-        };
-        self.all(select).await?.into_iter().map(entry).collect()
+        self.all(select).await
+    }
+
+    /// The number of the version that an alias points to.
+    pub async fn alias_target(&mut self, model: ModelId, alias: &AliasName) -> Result<Option<i64>> {
+        let select =
+            "SELECT v.number FROM aliases a JOIN versions v ON v.id = a.version_id WHERE a.model_id = ? AND a.name = ?";
+        self.optional_value(sql!(select, model, alias)).await
     }
 
     pub async fn defer_alias(&mut self, version: VersionId, alias: &AliasName, mover: &Mover) -> Result<()> {
@@ -93,7 +108,7 @@ impl Conn {
              ON CONFLICT (version_id, name) DO UPDATE
                  SET ticket = excluded.ticket, actor = excluded.actor, override_reason = excluded.override_reason",
             version,
-            alias.as_str(),
+            alias,
             mover.ticket,
             mover.actor.as_str(),
             mover.override_reason.as_deref(),
@@ -101,38 +116,22 @@ impl Conn {
         self.run(upsert).await.map(drop)
     }
 
-    pub async fn take_deferred_aliases(&mut self, version: VersionId) -> Result<Vec<(AliasName, Mover)>> {
-        let rows = self
-            .all(sql!(
-                "DELETE FROM pending_aliases WHERE version_id = ? RETURNING name, ticket, actor, override_reason",
-                version
-            ))
-            .await?;
-        Ok(rows
-            .into_iter()
-            .map(|(name, ticket, actor, override_reason)| (AliasName(name), Mover { actor, ticket, override_reason }))
-            .collect())
+    pub async fn take_deferred_aliases(&mut self, version: VersionId) -> Result<Vec<DeferredMove>> {
+        let delete =
+            "DELETE FROM pending_aliases WHERE version_id = ? RETURNING name AS alias, ticket, actor, override_reason";
+        self.all(sql!(delete, version)).await
     }
 
     pub async fn gate(&mut self, model: ModelId, alias: &AliasName) -> Result<Option<Gate>> {
-        let rules: Option<(String,)> = self
-            .optional(sql!("SELECT rules FROM gates WHERE model_id = ? AND alias = ?", model, alias.as_str()))
-            .await?;
-        rules.map(|(rules,)| parsed(&rules)).transpose()
+        self.optional_value(sql!("SELECT rules FROM gates WHERE model_id = ? AND alias = ?", model, alias)).await
     }
 
     /// Sets or removes a gate, and says whether there was one.
     pub async fn set_gate(&mut self, model: ModelId, alias: &AliasName, gate: Option<&Gate>) -> Result<bool> {
-        let existed =
-            self.run(sql!("DELETE FROM gates WHERE model_id = ? AND alias = ?", model, alias.as_str())).await? > 0;
+        let existed = self.run(sql!("DELETE FROM gates WHERE model_id = ? AND alias = ?", model, alias)).await? > 0;
         if let Some(gate) = gate {
-            self.run(sql!(
-                "INSERT INTO gates (model_id, alias, rules) VALUES (?, ?, ?)",
-                model,
-                alias.as_str(),
-                json(gate)
-            ))
-            .await?;
+            self.run(sql!("INSERT INTO gates (model_id, alias, rules) VALUES (?, ?, ?)", model, alias, json(gate)))
+                .await?;
         }
         Ok(existed)
     }

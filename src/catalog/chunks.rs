@@ -1,20 +1,34 @@
-//! Holders, packs and chunks. Foreign keys decide what is alive; no counter or clock can free data in use.
+//! Packs, chunks and the references to them. Foreign keys decide what is alive; no counter or clock can free data in use.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{BATCH, Conn, Sql, digest, sql};
-use crate::records::{Digest, HolderId, Time, random_id};
+use super::sql::{BATCH, Sql, sql};
+use super::{Conn, Result};
+use crate::records::{Digest, HolderId, random_id};
+
+/// The name of a pack. It is random, and never used again.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PackKey(pub String);
+
+impl PackKey {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
 
 /// Where a chunk is stored.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, FromRow)]
 pub struct Location {
     pub hash: Digest,
     /// Of the plain bytes.
+    #[sqlx(try_from = "i64")]
     pub size: u64,
-    pub pack: String,
+    pub pack: PackKey,
+    #[sqlx(try_from = "i64")]
     pub start: u64,
+    #[sqlx(try_from = "i64")]
     pub stored_size: u64,
     /// The chunk that this one is a delta against, and how many such links lead on from it.
     pub base: Option<Digest>,
@@ -22,28 +36,7 @@ pub struct Location {
     pub damaged: bool,
 }
 
-type LocationRow = (Vec<u8>, i64, String, i64, i64, Option<Vec<u8>>, i64, i64);
-
 impl Conn {
-    /// Its id is random. A database that is put back to an earlier state would give out a row number again, and a
-    /// writer that still had it would then commit another's content.
-    pub async fn new_holder(&mut self, lease_until: Time) -> Result<HolderId> {
-        let id = rand::random_range(1..HolderId::MAX);
-        self.run(sql!("INSERT INTO holders (id, lease_until) VALUES (?, ?)", id, lease_until)).await.map(|_| id)
-    }
-
-    /// Moves the end of a lease, and locks the holder. False if it has been collected.
-    pub async fn set_lease(&mut self, holder: HolderId, until: Time) -> Result<bool> {
-        Ok(self.run(sql!("UPDATE holders SET lease_until = ? WHERE id = ?", until, holder)).await? == 1)
-    }
-
-    /// Extends a lease, unless it has been ended.
-    pub async fn renew_lease(&mut self, holder: HolderId, until: Time) -> Result<()> {
-        self.run(sql!("UPDATE holders SET lease_until = ? WHERE id = ? AND lease_until > 0", until, holder))
-            .await
-            .map(drop)
-    }
-
     /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.
     pub async fn claim_chunks(&mut self, holder: HolderId, hashes: &[Digest], any: bool) -> Result<HashSet<Digest>> {
         let mut claimed = HashSet::new();
@@ -51,12 +44,7 @@ impl Conn {
             let select =
                 sql!("SELECT hash FROM chunks WHERE damaged <= ? AND hash IN", any).list(batch.iter().copied());
             let select = select.then(self.locking("ORDER BY hash FOR KEY SHARE"));
-            let found = self
-                .all::<(Vec<u8>,)>(select)
-                .await?
-                .into_iter()
-                .map(|(hash,)| digest(hash))
-                .collect::<Result<Vec<_>>>()?;
+            let found: Vec<Digest> = self.column(select).await?;
             self.reference(holder, &found).await?;
             claimed.extend(found);
         }
@@ -83,14 +71,14 @@ impl Conn {
     }
 
     /// Records a pack that is about to be written, under a key that has never been used.
-    pub async fn new_pack(&mut self, writer: HolderId, size: u64) -> Result<String> {
-        let key = random_id();
-        self.run(sql!("INSERT INTO packs (key, writer_id, size) VALUES (?, ?, ?)", key.as_str(), writer, size)).await?;
+    pub async fn new_pack(&mut self, writer: HolderId, size: u64) -> Result<PackKey> {
+        let key = PackKey(random_id());
+        self.run(sql!("INSERT INTO packs (key, writer_id, size) VALUES (?, ?, ?)", &key, writer, size)).await?;
         Ok(key)
     }
 
     /// Marks packs as written. False if their writer has been collected, and so they may be.
-    pub async fn seal_packs(&mut self, writer: HolderId, keys: &[&str]) -> Result<bool> {
+    pub async fn seal_packs(&mut self, writer: HolderId, keys: &[&PackKey]) -> Result<bool> {
         let update = sql!("UPDATE packs SET writer_id = NULL WHERE writer_id = ? AND key IN", writer);
         Ok(self.run(update.list(keys.iter().copied())).await? == keys.len() as u64)
     }
@@ -105,7 +93,7 @@ impl Conn {
                 [
                     c.hash.into(),
                     c.size.into(),
-                    c.pack.as_str().into(),
+                    (&c.pack).into(),
                     c.start.into(),
                     c.stored_size.into(),
                     c.base.into(),
@@ -130,21 +118,21 @@ impl Conn {
 
     pub(super) async fn locations(&mut self, condition: Sql) -> Result<Vec<Location>> {
         let select =
-            sql!("SELECT hash, size, pack, start, stored_size, base, depth, damaged FROM chunks WHERE").then(condition);
-        let location = |(hash, size, pack, start, stored_size, base, depth, damaged): LocationRow| {
-            let (size, start, stored_size) = (size as u64, start as u64, stored_size as u64);
-            Ok(Location {
-                hash: digest(hash)?,
-                size,
-                pack,
-                start,
-                stored_size,
-                base: base.map(digest).transpose()?,
-                depth,
-                damaged: damaged == 1,
-            })
-        };
-        self.all(select).await?.into_iter().map(location).collect()
+            "SELECT hash, size, pack, start, stored_size, base, depth, damaged = 1 AS damaged FROM chunks WHERE";
+        self.all(sql!(select).then(condition)).await
+    }
+
+    pub async fn chunks_in(&mut self, pack: &PackKey) -> Result<Vec<Location>> {
+        self.locations(sql!("pack = ? ORDER BY start", pack)).await
+    }
+
+    /// A page of all packs.
+    pub async fn pack_keys(&mut self, after: &PackKey) -> Result<Vec<PackKey>> {
+        self.column(sql!("SELECT key FROM packs WHERE key > ? ORDER BY key LIMIT ?", after, BATCH as i64)).await
+    }
+
+    pub async fn chunks_of(&mut self, holder: HolderId) -> Result<HashSet<Digest>> {
+        Ok(self.column(sql!("SELECT chunk FROM refs WHERE holder_id = ?", holder)).await?.into_iter().collect())
     }
 
     /// Where those of the chunks that are stored lie, and all their bases.
@@ -173,22 +161,22 @@ impl Conn {
                  UNION SELECT c.hash FROM chunks c JOIN broken b ON c.base = b.hash)
              UPDATE chunks SET damaged = 1 WHERE hash IN (SELECT hash FROM broken)",
             chunk.hash,
-            chunk.pack.as_str(),
+            &chunk.pack,
         );
         self.run(update).await.map(drop)
     }
 
     pub async fn mark_sound(&mut self, chunk: &Location) -> Result<()> {
-        self.run(sql!("UPDATE chunks SET damaged = 0 WHERE hash = ? AND pack = ?", chunk.hash, chunk.pack.as_str()))
+        self.run(sql!("UPDATE chunks SET damaged = 0 WHERE hash = ? AND pack = ?", chunk.hash, &chunk.pack))
             .await
             .map(drop)
     }
 
-    pub async fn is_damaged(&mut self, holder: HolderId) -> Result<bool> {
+    pub async fn has_damaged_chunks(&mut self, holder: HolderId) -> Result<bool> {
         let count = sql!(
             "SELECT COUNT(*) FROM chunks c WHERE c.damaged = 1 AND EXISTS (SELECT 1 FROM refs r WHERE r.holder_id = ? AND r.chunk = c.hash)",
             holder
         );
-        Ok(self.number(count).await? > 0)
+        Ok(self.value::<i64>(count).await? > 0)
     }
 }

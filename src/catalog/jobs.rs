@@ -1,38 +1,36 @@
 //! Cast jobs and the workers that take them. The queue only delivers a job's id; its state is here, and every
 //! report on it is conditional on the attempt, so a repeated delivery or a late worker changes nothing.
 
-use sqlx::Result;
-
-use super::sql::{Conn, Sql, json, parsed, sql};
-use crate::records::{
-    CastReport, HolderId, Job, JobStatus, ModelId, ModelName, Purpose, Recipe, Time, VersionId, Worker,
-};
+use super::columns::{from_row, json};
+use super::sql::{Sql, sql};
+use super::{Conn, Result};
+use crate::records::{CastReport, HolderId, Job, JobId, JobStatus, ModelId, Purpose, Recipe, Time, VersionId, Worker};
 use crate::tensor::Real;
 
-/// One worker's hold on a job. It names the worker, because a restored database gives out a job's id again.
+/// One worker's claim on a job. It names the worker, because a restored database gives out a job's id again.
 #[derive(Debug, Clone, Copy)]
 pub struct Claim<'a> {
-    pub job: i64,
+    pub job: JobId,
     pub attempt: i64,
     pub worker: &'a str,
 }
 
-type JobRow = (
-    i64,
-    String,
-    i64,
-    String,
-    String,
-    String,
-    f64,
-    i64,
-    Option<String>,
-    Option<String>,
-    Option<String>,
-    i64,
-    Option<i64>,
-    Option<i64>,
-);
+from_row!(Job {
+    id,
+    model,
+    version,
+    status,
+    purpose,
+    cast,
+    progress,
+    attempts,
+    worker,
+    error,
+    report,
+    created_at,
+    finished_at,
+    source
+});
 
 impl Conn {
     /// Creates a job and enqueues it, in the caller's transaction.
@@ -42,7 +40,7 @@ impl Conn {
         source: HolderId,
         purpose: Purpose,
         recipe: &Recipe,
-    ) -> Result<i64> {
+    ) -> Result<Job> {
         let insert = sql!(
             "INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, due_at, created_at)
              VALUES (?, ?, ?, ?, 'queued', 0, ?) RETURNING id",
@@ -52,56 +50,23 @@ impl Conn {
             json(recipe),
             Time::now(),
         );
-        let job = self.number(insert).await?;
+        let job = self.value(insert).await?;
         self.enqueue(job, Time(0)).await?;
-        Ok(job)
+        Ok(self.job(job).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
     async fn jobs_where(&mut self, with_report: bool, condition: Sql) -> Result<Vec<Job>> {
         let select = sql!(
-            "SELECT j.id, m.name, v.number, j.status, j.purpose, j.recipe, j.progress, j.attempts, j.worker, j.error,
-                 CASE WHEN ? = 1 THEN j.report END, j.created_at, j.finished_at, j.source_id
-             FROM cast_jobs j JOIN versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id WHERE",
+            r#"SELECT j.id, m.name AS model, v.number AS version, j.status, j.purpose, j.recipe AS "cast", j.progress,
+                   j.attempts, j.worker, j.error, CASE WHEN ? = 1 THEN j.report END AS report, j.created_at,
+                   j.finished_at, j.source_id AS source
+               FROM cast_jobs j JOIN versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id WHERE"#,
             with_report,
         );
-        let job = |row: JobRow| {
-            let (
-                id,
-                model,
-                version,
-                status,
-                purpose,
-                recipe,
-                progress,
-                attempts,
-                worker,
-                error,
-                report,
-                created_at,
-                finished_at,
-                source,
-            ) = row;
-            Ok(Job {
-                id,
-                model: ModelName(model),
-                version,
-                status: parsed(&json(&status))?,
-                purpose: parsed(&purpose)?,
-                cast: parsed(&recipe)?,
-                progress,
-                attempts,
-                worker,
-                error,
-                report: report.as_deref().map(parsed).transpose()?,
-                created_at: Time(created_at),
-                finished_at: finished_at.map(Time),
-                source,
-            })
-        };
-        self.all(select.then(condition)).await?.into_iter().map(job).collect()
+        self.all(select.then(condition)).await
     }
 
-    pub async fn job(&mut self, id: i64) -> Result<Option<Job>> {
+    pub async fn job(&mut self, id: JobId) -> Result<Option<Job>> {
         Ok(self.jobs_where(true, sql!("j.id = ?", id)).await?.pop())
     }
 
@@ -130,7 +95,7 @@ impl Conn {
     }
 
     /// Starts the next attempt of a queued job.
-    pub async fn claim_job<'a>(&mut self, job: i64, worker: &'a str, lease_until: Time) -> Result<Option<Claim<'a>>> {
+    pub async fn claim_job<'a>(&mut self, job: JobId, worker: &'a str, lease_until: Time) -> Result<Option<Claim<'a>>> {
         let update = sql!(
             "UPDATE cast_jobs SET status = 'running', attempts = attempts + 1, worker = ?, due_at = ?, progress = 0
              WHERE id = ? AND status = 'queued' RETURNING attempts",
@@ -138,7 +103,7 @@ impl Conn {
             lease_until,
             job,
         );
-        Ok(self.optional(update).await?.map(|(attempt,)| Claim { job, attempt, worker }))
+        Ok(self.optional_value(update).await?.map(|attempt| Claim { job, attempt, worker }))
     }
 
     async fn update_claimed(&mut self, claim: Claim<'_>, update: Sql) -> Result<bool> {
@@ -172,7 +137,7 @@ impl Conn {
         self.update_claimed(claim, update.then(sql!(", source_id = NULL, finished_at = ?", Time::now()))).await
     }
 
-    pub async fn cancel_job(&mut self, job: i64) -> Result<bool> {
+    pub async fn cancel_job(&mut self, job: JobId) -> Result<bool> {
         let update = sql!(
             "UPDATE cast_jobs SET status = 'cancelled', source_id = NULL, finished_at = ? WHERE id = ? AND source_id IS NOT NULL",
             Time::now(),
@@ -194,9 +159,6 @@ impl Conn {
     }
 
     pub async fn workers(&mut self) -> Result<Vec<Worker>> {
-        let rows: Vec<(String,)> = self
-            .all(sql!("SELECT description FROM cast_workers WHERE live_until > ? ORDER BY id", Time::now()))
-            .await?;
-        rows.iter().map(|(description,)| parsed(description)).collect()
+        self.column(sql!("SELECT description FROM cast_workers WHERE live_until > ? ORDER BY id", Time::now())).await
     }
 }

@@ -1,15 +1,42 @@
 //! Metrics: each version's value, and the records of its logs.
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{BATCH, Conn, real, sql};
-use crate::records::{Label, ModelId, Record, VersionId};
+use super::columns::from_row;
+use super::sql::{BATCH, sql};
+use super::{Conn, Result};
+use crate::records::{Label, ModelId, Point, Record, VersionId};
 use crate::tensor::Real;
 
-type RecordRow = (i64, String, Option<i64>, i64, Option<f64>, f64);
+#[derive(FromRow)]
+struct RecordRow {
+    id: i64,
+    name: String,
+    step: Option<i64>,
+    rank: i64,
+    value: Real,
+    count: f64,
+}
 
-fn record((id, name, step, rank, value, count): RecordRow) -> (i64, Record) {
-    (id, Record { name: name.into(), step, rank, value: real(value), count })
+/// A record with its place in the log.
+pub struct LoggedRecord {
+    pub id: i64,
+    pub record: Record,
+}
+
+impl From<RecordRow> for LoggedRecord {
+    fn from(RecordRow { id, name, step, rank, value, count }: RecordRow) -> Self {
+        Self { id, record: Record { name: name.into(), step, rank, value, count } }
+    }
+}
+
+from_row!(Point { version, step, value });
+
+#[derive(FromRow)]
+pub struct NamedPoint {
+    pub name: String,
+    #[sqlx(flatten)]
+    pub point: Point,
 }
 
 impl Conn {
@@ -28,7 +55,7 @@ impl Conn {
     }
 
     pub async fn unset_metric(&mut self, version: VersionId, name: &Label) -> Result<()> {
-        self.run(sql!("DELETE FROM metrics WHERE version_id = ? AND name = ?", version, name.as_str())).await.map(drop)
+        self.run(sql!("DELETE FROM metrics WHERE version_id = ? AND name = ?", version, name)).await.map(drop)
     }
 
     /// No two of the records may have the same name, step and rank.
@@ -50,21 +77,22 @@ impl Conn {
         Ok(())
     }
 
-    /// A page of a version's records with their ids, in the order in which they first came.
+    /// A page of a version's records, in the order in which they first came.
     pub async fn records(
         &mut self,
         version: VersionId,
         name: Option<&Label>,
         after: i64,
         limit: u64,
-    ) -> Result<Vec<(i64, Record)>> {
+    ) -> Result<Vec<LoggedRecord>> {
         let select = sql!(
             "SELECT id, name, step, rank, value, count FROM metric_records WHERE version_id = ? AND id > ?",
             version,
             after
         );
-        let select = select.then(name.map_or(sql!(""), |name| sql!("AND name = ?", name.as_str())));
-        Ok(self.all(select.then(sql!("ORDER BY id LIMIT ?", limit))).await?.into_iter().map(record).collect())
+        let select = select.then(name.map_or(sql!(""), |name| sql!("AND name = ?", name)));
+        let rows: Vec<RecordRow> = self.all(select.then(sql!("ORDER BY id LIMIT ?", limit))).await?;
+        Ok(rows.into_iter().map(Into::into).collect())
     }
 
     /// The records that decide a metric's last value: those of the highest step, or else the newest.
@@ -81,26 +109,21 @@ impl Conn {
             version,
             name
         );
-        let mut rows = self.all(select().then(highest)).await?;
+        let mut rows: Vec<RecordRow> = self.all(select().then(highest)).await?;
         if rows.is_empty() {
             rows = self.all(select().then(sql!("ORDER BY id DESC LIMIT 1"))).await?;
         }
-        Ok(rows.into_iter().map(|row| record(row).1).collect())
+        Ok(rows.into_iter().map(|row| LoggedRecord::from(row).record).collect())
     }
 
-    /// The name, version, step and value of every metric of a model's ready versions, in version order.
-    pub async fn model_metrics(
-        &mut self,
-        model: ModelId,
-        name: Option<&Label>,
-    ) -> Result<Vec<(String, i64, Option<i64>, Real)>> {
+    /// Every metric of a model's ready versions, in version order.
+    pub async fn model_metrics(&mut self, model: ModelId, name: Option<&Label>) -> Result<Vec<NamedPoint>> {
         let select = sql!(
-            "SELECT x.name, v.number, v.step, x.value FROM versions v JOIN metrics x ON x.version_id = v.id
+            "SELECT x.name, v.number AS version, v.step, x.value FROM versions v JOIN metrics x ON x.version_id = v.id
              WHERE v.model_id = ? AND v.status = 'ready'",
             model
         );
-        let select = select.then(name.map_or(sql!(""), |name| sql!("AND x.name = ?", name.as_str())));
-        let rows = self.all(select.then(sql!("ORDER BY v.number"))).await?;
-        Ok(rows.into_iter().map(|(name, version, step, value)| (name, version, step, real(value))).collect())
+        let select = select.then(name.map_or(sql!(""), |name| sql!("AND x.name = ?", name)));
+        self.all(select.then(sql!("ORDER BY v.number"))).await
     }
 }

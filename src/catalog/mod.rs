@@ -4,11 +4,14 @@
 
 mod access;
 mod aliases;
+mod cache;
 mod chunks;
 mod collection;
+mod columns;
+mod error;
+mod holders;
+mod instance;
 mod jobs;
-mod manifests;
-mod memos;
 mod metrics;
 mod models;
 mod queue;
@@ -17,26 +20,35 @@ mod uploads;
 mod versions;
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-pub use chunks::Location;
+pub use aliases::DeferredMove;
+pub use chunks::{Location, PackKey};
+pub use collection::StoredObject;
+pub use error::CatalogError;
+use error::Result;
 use futures_util::future::BoxFuture;
+pub use holders::StoredManifest;
 pub use jobs::Claim;
-pub use manifests::StoredManifest;
+pub use metrics::{LoggedRecord, NamedPoint};
+pub use models::Locked;
 pub use sql::Conn;
-use sql::sql;
 use sqlx::pool::PoolConnectionMetadata;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{PgConnection, PgPool, Result, SqlitePool};
-
-use crate::records::random_id;
+use sqlx::{PgConnection, PgPool, SqlitePool};
 pub use uploads::Resumable;
-pub use versions::NewVersion;
+pub use versions::{NewVersion, RetentionCandidate};
 
+use crate::records::Time;
+
+/// Readers and writers have separate pools, so a transaction can always wait for a read.
 #[derive(Clone)]
 pub enum Catalog {
-    Postgres(PgPool),
+    Postgres {
+        readers: PgPool,
+        writers: PgPool,
+    },
     /// Writers queue for the one connection, instead of polling SQLite's lock.
     Sqlite {
         readers: SqlitePool,
@@ -45,36 +57,26 @@ pub enum Catalog {
 }
 
 /// A process that vanishes inside a transaction would otherwise hold its model's lock until TCP gives up.
-fn limit_idling(conn: &mut PgConnection, _: PoolConnectionMetadata) -> BoxFuture<'_, Result<()>> {
+fn limit_idling(conn: &mut PgConnection, _: PoolConnectionMetadata) -> BoxFuture<'_, sqlx::Result<()>> {
     Box::pin(
         async move { sqlx::query("SET idle_in_transaction_session_timeout = '20s'").execute(conn).await.map(drop) },
     )
 }
 
-pub struct Instance {
-    pub id: String,
-    /// Whether an object store has been given the id.
-    pub paired: bool,
-    pub link_secret: String,
-}
-
 impl Catalog {
-    pub async fn postgres(url: &str) -> Result<Self> {
-        let pool = PgPoolOptions::new()
-            .max_connections(16)
-            .acquire_timeout(Duration::from_secs(10))
-            .after_connect(limit_idling)
-            .connect(url)
-            .await?;
-        sqlx::migrate!("migrations/postgres").run(&pool).await?;
+    pub async fn postgres(url: &str) -> sqlx::Result<Self> {
+        let pool = PgPoolOptions::new().max_connections(8).acquire_timeout(Duration::from_secs(10));
+        let readers = pool.clone().connect_lazy(url)?;
+        let writers = pool.after_connect(limit_idling).connect(url).await?;
+        sqlx::migrate!("migrations/postgres").run(&writers).await?;
         let mut queue = apalis_postgres::PostgresStorage::migrations();
         queue.create_schema("apalis");
         queue.dangerous_set_table_name("apalis._sqlx_migrations");
-        queue.run(&pool).await?;
-        Ok(Self::Postgres(pool))
+        queue.run(&writers).await?;
+        Ok(Self::Postgres { readers, writers })
     }
 
-    pub async fn sqlite(file: &Path) -> Result<Self> {
+    pub async fn sqlite(file: &Path) -> sqlx::Result<Self> {
         let options = SqliteConnectOptions::new()
             .filename(file)
             .create_if_missing(true)
@@ -103,9 +105,10 @@ impl Catalog {
         Ok(Self::Sqlite { readers: pool(8).connect_with(options.pragma("query_only", "on")).await?, writer })
     }
 
+    /// Whoever has this connection must not wait for another.
     pub async fn read(&self) -> Result<Conn> {
         Ok(match self {
-            Self::Postgres(pool) => Conn::Postgres(pool.acquire().await?),
+            Self::Postgres { readers, .. } => Conn::Postgres(readers.acquire().await?),
             Self::Sqlite { readers, .. } => Conn::Sqlite(readers.acquire().await?),
         })
     }
@@ -113,7 +116,7 @@ impl Catalog {
     /// A connection on which each statement commits by itself.
     pub async fn write(&self) -> Result<Conn> {
         Ok(match self {
-            Self::Postgres(pool) => Conn::Postgres(pool.acquire().await?),
+            Self::Postgres { writers, .. } => Conn::Postgres(writers.acquire().await?),
             Self::Sqlite { writer, .. } => Conn::Sqlite(writer.acquire().await?),
         })
     }
@@ -123,16 +126,19 @@ impl Catalog {
         let catalog = self.clone();
         let begun = tokio::spawn(async move {
             Ok(match catalog {
-                Self::Postgres(pool) => Conn::PostgresTx(pool.begin().await?),
+                Self::Postgres { writers, .. } => Conn::PostgresTx(writers.begin().await?),
                 Self::Sqlite { writer, .. } => Conn::SqliteTx(writer.begin_with("BEGIN IMMEDIATE").await?),
             })
         });
-        begun.await.map_err(std::io::Error::other)?
+        begun.await.map_err(CatalogError::other)?
     }
 
     pub async fn close(&self) {
         match self {
-            Self::Postgres(pool) => pool.close().await,
+            Self::Postgres { readers, writers } => {
+                readers.close().await;
+                writers.close().await;
+            }
             Self::Sqlite { readers, writer } => {
                 readers.close().await;
                 writer.close().await;
@@ -141,36 +147,13 @@ impl Catalog {
     }
 
     pub fn kind(&self) -> &'static str {
-        if matches!(self, Self::Postgres(_)) { "postgres" } else { "sqlite" }
+        if matches!(self, Self::Postgres { .. }) { "postgres" } else { "sqlite" }
     }
 }
 
-/// Whether a transaction lost a race with another, so that running it again may succeed.
-pub fn lost_race(error: &sqlx::Error) -> bool {
-    error
-        .as_database_error()
-        .is_some_and(|error| error.is_foreign_key_violation() || error.code().is_some_and(|code| code == "40P01"))
-}
-
-impl Conn {
-    pub async fn instance(&mut self) -> Result<Instance> {
-        let (id, secret) = (random_id(), random_id() + &random_id());
-        self.run(sql!(
-            "INSERT INTO instance (singleton, id, link_secret) VALUES (1, ?, ?) ON CONFLICT DO NOTHING",
-            id,
-            secret
-        ))
-        .await?;
-        let (id, paired, link_secret): (_, i64, _) =
-            self.one(sql!("SELECT id, paired, link_secret FROM instance")).await?;
-        Ok(Instance { id, paired: paired == 1, link_secret })
-    }
-
-    pub async fn mark_paired(&mut self) -> Result<()> {
-        self.run(sql!("UPDATE instance SET paired = 1")).await.map(drop)
-    }
-
-    pub async fn ping(&mut self) -> Result<()> {
-        self.number(sql!("SELECT paired FROM instance")).await.map(drop)
+/// The clock is read here and below, so that the layers above stay pure.
+impl Time {
+    pub fn now() -> Self {
+        SystemTime::now().into()
     }
 }

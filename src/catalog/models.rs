@@ -2,37 +2,83 @@
 
 use std::collections::BTreeMap;
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{BATCH, Conn, json, parsed, real, sql};
+use super::columns::{from_row, json};
+use super::sql::{BATCH, sql};
+use super::{Conn, Result};
 use crate::records::{Filter, Model, ModelId, ModelName, ModelSettings, Time, Totals};
-use crate::tensor::Real;
 
-type ModelRow = (i64, String, i64, String, Option<i64>, i64, Option<i64>, i64, i64);
+/// A model whose lock a transaction has, with that transaction's place in the model's order of requests.
+#[derive(Clone, Copy, FromRow)]
+pub struct Locked {
+    pub id: ModelId,
+    pub ticket: i64,
+}
+
+/// Enough of a model to sort it by.
+#[derive(FromRow)]
+pub struct ModelEntry {
+    pub id: ModelId,
+    pub name: ModelName,
+    pub updated_at: Time,
+    /// Its latest version's value of the metric that was asked for.
+    pub value: Option<f64>,
+}
+
+#[derive(FromRow)]
+struct ModelRow {
+    id: ModelId,
+    name: ModelName,
+    created_at: Time,
+    settings: ModelSettings,
+    updated_at: Option<Time>,
+    versions: i64,
+    latest: Option<i64>,
+    logical_bytes: i64,
+    stored_bytes: i64,
+}
+
+#[derive(FromRow)]
+struct AliasRow {
+    model_id: ModelId,
+    name: String,
+    number: i64,
+}
+
+from_row!(Totals {
+    models,
+    versions,
+    logical_bytes,
+    stored_bytes,
+    trash_bytes,
+    packs,
+    chunks,
+    damaged_chunks,
+    active_jobs
+});
 
 impl Conn {
     pub async fn model_id(&mut self, name: &ModelName) -> Result<Option<ModelId>> {
-        let found: Option<(i64,)> =
-            self.optional(sql!("SELECT id FROM models WHERE name = ? AND deleted = 0", name.as_str())).await?;
-        Ok(found.map(|(id,)| id))
+        self.optional_value(sql!("SELECT id FROM models WHERE name = ? AND deleted = 0", name)).await
     }
 
-    /// Locks a model until the transaction ends, and gives its id and the next ticket.
-    pub async fn lock_model(&mut self, name: &ModelName) -> Result<Option<(ModelId, i64)>> {
+    /// Locks a model until the transaction ends.
+    pub async fn lock_model(&mut self, name: &ModelName) -> Result<Option<Locked>> {
         self.optional(sql!(
             "UPDATE models SET ticket = ticket + 1 WHERE name = ? AND deleted = 0 RETURNING id, ticket",
-            name.as_str()
+            name
         ))
         .await
     }
 
-    pub async fn lock_or_create_model(&mut self, name: &ModelName) -> Result<(ModelId, i64)> {
+    pub async fn lock_or_create_model(&mut self, name: &ModelName) -> Result<Locked> {
         let upsert = sql!(
             "INSERT INTO models (name, created_at) VALUES (?, ?)
              ON CONFLICT (name) DO UPDATE SET ticket = models.ticket + 1, deleted = 0,
                  created_at = CASE WHEN models.deleted = 1 THEN excluded.created_at ELSE models.created_at END
              RETURNING id, ticket",
-            name.as_str(),
+            name,
             Time::now(),
         );
         self.one(upsert).await
@@ -52,25 +98,26 @@ impl Conn {
     }
 
     pub async fn settings(&mut self, model: ModelId) -> Result<ModelSettings> {
-        parsed(&self.one::<(String,)>(sql!("SELECT settings FROM models WHERE id = ?", model)).await?.0)
+        self.value(sql!("SELECT settings FROM models WHERE id = ?", model)).await
     }
 
     pub async fn set_settings(&mut self, model: ModelId, settings: &ModelSettings) -> Result<()> {
         self.run(sql!("UPDATE models SET settings = ? WHERE id = ?", json(settings), model)).await.map(drop)
     }
 
-    /// In name order, the models that have a version which passes the filter. Each comes with when it was last
-    /// published to, and its latest version's value of `metric`.
-    pub async fn model_names(
-        &mut self,
-        filter: &Filter,
-        metric: Option<&str>,
-    ) -> Result<Vec<(ModelId, ModelName, Time, Option<Real>)>> {
+    pub async fn models_with_retention(&mut self) -> Result<Vec<ModelName>> {
+        self.column(sql!(r#"SELECT name FROM models WHERE deleted = 0 AND settings LIKE '%"retention":{%'"#)).await
+    }
+
+    /// In name order, the models that have a version which passes the filter.
+    pub async fn model_entries(&mut self, filter: &Filter, metric: Option<&str>) -> Result<Vec<ModelEntry>> {
         let mut select = sql!(
             "SELECT m.id, m.name,
-                 COALESCE((SELECT v.created_at FROM versions v WHERE v.model_id = m.id ORDER BY v.number DESC LIMIT 1), m.created_at),
+                 COALESCE((SELECT v.created_at FROM versions v WHERE v.model_id = m.id ORDER BY v.number DESC LIMIT 1),
+                     m.created_at) AS updated_at,
                  (SELECT x.value FROM metrics x WHERE x.name = ? AND x.version_id =
-                     (SELECT v.id FROM versions v WHERE v.model_id = m.id AND v.status = 'ready' ORDER BY v.number DESC LIMIT 1))
+                     (SELECT v.id FROM versions v WHERE v.model_id = m.id AND v.status = 'ready'
+                      ORDER BY v.number DESC LIMIT 1)) AS value
              FROM models m WHERE m.deleted = 0",
             metric,
         );
@@ -80,11 +127,7 @@ impl Conn {
                 .then(filter.sql())
                 .then(sql!(")"));
         }
-        let rows: Vec<(i64, String, i64, Option<f64>)> = self.all(select.then(sql!("ORDER BY m.name"))).await?;
-        Ok(rows
-            .into_iter()
-            .map(|(id, name, at, value)| (id, ModelName(name), Time(at), value.map(|_| real(value))))
-            .collect())
+        self.all(select.then(sql!("ORDER BY m.name"))).await
     }
 
     /// Models, in the order given.
@@ -92,31 +135,32 @@ impl Conn {
         let mut models = BTreeMap::new();
         for batch in ids.chunks(BATCH) {
             let select = sql!(
-                "SELECT m.id, m.name, m.created_at, m.settings, MAX(v.created_at), COUNT(v.id),
-                     MAX(CASE WHEN v.status = 'ready' THEN v.number END),
-                     CAST(COALESCE(SUM(v.logical_bytes), 0) AS BIGINT), CAST(COALESCE(SUM(v.stored_bytes), 0) AS BIGINT)
+                "SELECT m.id, m.name, m.created_at, m.settings, MAX(v.created_at) AS updated_at,
+                     COUNT(v.id) AS versions, MAX(CASE WHEN v.status = 'ready' THEN v.number END) AS latest,
+                     CAST(COALESCE(SUM(v.logical_bytes), 0) AS BIGINT) AS logical_bytes,
+                     CAST(COALESCE(SUM(v.stored_bytes), 0) AS BIGINT) AS stored_bytes
                  FROM models m LEFT JOIN versions v ON v.model_id = m.id WHERE m.id IN"
             );
             for row in self.all::<ModelRow>(select.list(batch.iter().copied()).then(sql!("GROUP BY m.id"))).await? {
-                let (id, name, created_at, settings, updated_at, versions, latest, logical, stored) = row;
                 let model = Model {
-                    name: ModelName(name),
-                    created_at: Time(created_at),
-                    updated_at: Time(updated_at.unwrap_or(created_at)),
-                    versions: versions as u64,
-                    latest,
+                    name: row.name,
+                    created_at: row.created_at,
+                    updated_at: row.updated_at.unwrap_or(row.created_at),
+                    versions: row.versions as u64,
+                    latest: row.latest,
                     aliases: BTreeMap::new(),
-                    logical_bytes: logical as u64,
-                    stored_bytes: stored as u64,
-                    settings: parsed(&settings)?,
+                    logical_bytes: row.logical_bytes as u64,
+                    stored_bytes: row.stored_bytes as u64,
+                    settings: row.settings,
                 };
-                models.insert(id, model);
+                models.insert(row.id, model);
             }
             let aliases = sql!(
-                "SELECT a.model_id, a.name, v.number FROM aliases a JOIN versions v ON v.id = a.version_id WHERE a.model_id IN"
+                "SELECT a.model_id, a.name, v.number FROM aliases a JOIN versions v ON v.id = a.version_id
+                 WHERE a.model_id IN"
             );
-            for (id, alias, number) in self.all::<(i64, String, i64)>(aliases.list(batch.iter().copied())).await? {
-                models.entry(id).and_modify(|model| model.aliases.extend([(alias, number)]));
+            for row in self.all::<AliasRow>(aliases.list(batch.iter().copied())).await? {
+                models.entry(row.model_id).and_modify(|model| model.aliases.extend([(row.name, row.number)]));
             }
         }
         Ok(ids.iter().filter_map(|id| models.remove(id)).collect())
@@ -124,25 +168,16 @@ impl Conn {
 
     pub async fn totals(&mut self) -> Result<Totals> {
         let select = sql!(
-            "SELECT (SELECT COUNT(*) FROM models WHERE deleted = 0), (SELECT COUNT(*) FROM versions),
-                 (SELECT CAST(COALESCE(SUM(logical_bytes), 0) AS BIGINT) FROM versions),
-                 (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM packs),
-                 (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM trash),
-                 (SELECT COUNT(*) FROM packs), (SELECT COUNT(*) FROM chunks), (SELECT COUNT(*) FROM chunks WHERE damaged = 1),
-                 (SELECT COUNT(*) FROM cast_jobs WHERE source_id IS NOT NULL)"
+            "SELECT (SELECT COUNT(*) FROM models WHERE deleted = 0) AS models,
+                 (SELECT COUNT(*) FROM versions) AS versions,
+                 (SELECT CAST(COALESCE(SUM(logical_bytes), 0) AS BIGINT) FROM versions) AS logical_bytes,
+                 (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM packs) AS stored_bytes,
+                 (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM trash) AS trash_bytes,
+                 (SELECT COUNT(*) FROM packs) AS packs,
+                 (SELECT COUNT(*) FROM chunks) AS chunks,
+                 (SELECT COUNT(*) FROM chunks WHERE damaged = 1) AS damaged_chunks,
+                 (SELECT COUNT(*) FROM cast_jobs WHERE source_id IS NOT NULL) AS active_jobs"
         );
-        let (models, versions, logical_bytes, stored_bytes, trash_bytes, packs, chunks, damaged_chunks, active_jobs) =
-            self.one(select).await?;
-        Ok(Totals {
-            models,
-            versions,
-            logical_bytes,
-            stored_bytes,
-            trash_bytes,
-            packs,
-            chunks,
-            damaged_chunks,
-            active_jobs,
-        })
+        self.one(select).await
     }
 }

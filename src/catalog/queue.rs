@@ -7,30 +7,31 @@ use apalis::prelude::*;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::BoxStream;
 
-use super::sql::{Conn, Raw, sql};
-use crate::catalog::Catalog;
-use crate::records::Time;
+use super::Catalog;
+use super::sql::{Raw, sql};
+use super::{CatalogError, Conn, Result};
+use crate::records::{JobId, Time};
 
 const QUEUE: &str = "casts";
 
 impl Conn {
-    pub async fn enqueue(&mut self, job: i64, not_before: Time) -> sqlx::Result<()> {
+    pub async fn enqueue(&mut self, job: JobId, not_before: Time) -> Result<()> {
         let task = TaskBuilder::new(job.to_string().into_bytes())
             .run_at_timestamp((not_before.0 as u64).div_ceil(1000))
             .build();
         match self.raw() {
             Raw::Postgres(conn) => {
-                apalis_postgres::queries::push_tasks(conn, QUEUE, vec![task]).await.map_err(std::io::Error::other)?
+                apalis_postgres::queries::push_tasks(conn, QUEUE, vec![task]).await.map_err(CatalogError::other)?
             }
             Raw::Sqlite(conn) => {
-                apalis_sqlite::queries::push_tasks(conn, QUEUE, &[task]).await.map_err(std::io::Error::other)?
+                apalis_sqlite::queries::push_tasks(conn, QUEUE, &[task]).await.map_err(CatalogError::other)?
             }
         }
         Ok(())
     }
 
     /// Forgets delivered messages, and workers that stopped before `before`.
-    pub async fn prune_queue(&mut self, before: Time) -> sqlx::Result<()> {
+    pub async fn prune_queue(&mut self, before: Time) -> Result<()> {
         let statements = match self.raw() {
             Raw::Postgres(_) => [
                 sql!("DELETE FROM apalis.jobs WHERE status = 'Done'"),
@@ -64,7 +65,7 @@ impl Catalog {
         lease: Duration,
         wake: BoxStream<'static, ()>,
         stop: impl Future<Output = ()> + Send + 'static,
-        handle: impl Fn(i64) -> BoxFuture<'static, Result<(), BoxDynError>> + Clone + Send + Sync + 'static,
+        handle: impl Fn(JobId) -> BoxFuture<'static, Result<(), BoxDynError>> + Clone + Send + Sync + 'static,
     ) -> BoxFuture<'static, Result<(), WorkerError>> {
         let stop = async move {
             stop.await;
@@ -81,13 +82,13 @@ impl Catalog {
                 WorkerBuilder::new(name)
                     .backend(storage)
                     .concurrency(1)
-                    .build(move |job: i64| handle(job))
+                    .build(move |job: i64| handle(JobId(job)))
                     .run_until(stop)
                     .boxed()
             }};
         }
         match self {
-            Self::Postgres(pool) => run!(apalis_postgres, PostgresStorage, pool),
+            Self::Postgres { writers, .. } => run!(apalis_postgres, PostgresStorage, writers),
             Self::Sqlite { writer, .. } => run!(apalis_sqlite, SqliteStorage, writer),
         }
     }

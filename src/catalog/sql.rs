@@ -1,4 +1,4 @@
-//! One SQL text for both databases. Statements use `?`, and columns are integers, text, doubles and bytes.
+//! One SQL text for both databases. Statements use `?`.
 
 use sqlx::database::HasStatementCache;
 use sqlx::pool::PoolConnection;
@@ -6,50 +6,14 @@ use sqlx::postgres::PgRow;
 use sqlx::query::Query;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{
-    AssertSqlSafe, Database, Encode, FromRow, PgConnection, Postgres, Result, Sqlite, SqliteConnection, Transaction,
-    Type,
+    AssertSqlSafe, Database, Encode, FromRow, PgConnection, Postgres, Sqlite, SqliteConnection, Transaction, Type,
 };
 
-use crate::records::{Digest, Time};
-use crate::tensor::Real;
+use super::Result;
+use super::columns::Arg;
 
 /// Rows or list items per statement, well inside both databases' limits on parameters.
 pub(super) const BATCH: usize = 512;
-
-pub(super) enum Arg {
-    Int(Option<i64>),
-    Real(Option<f64>),
-    Text(Option<String>),
-    Bytes(Option<Vec<u8>>),
-}
-
-macro_rules! args_from {
-    ($($from:ty => $variant:ident($convert:expr);)*) => {$(
-        impl From<$from> for Arg {
-            fn from(value: $from) -> Self {
-                Some(value).into()
-            }
-        }
-
-        impl From<Option<$from>> for Arg {
-            fn from(value: Option<$from>) -> Self {
-                Self::$variant(value.and_then($convert))
-            }
-        }
-    )*};
-}
-
-args_from! {
-    i64 => Int(Some);
-    u64 => Int(|value| Some(value as i64));
-    bool => Int(|value| Some(value.into()));
-    // SQLite has no NaN, so NULL stands for it in both databases.
-    Real => Real(|value| (!value.0.is_nan()).then_some(value.0));
-    &str => Text(|value| Some(value.into()));
-    String => Text(Some);
-    Vec<u8> => Bytes(Some);
-    Digest => Bytes(|value| Some(value.0.into()));
-}
 
 pub(super) struct Sql {
     text: String,
@@ -142,8 +106,8 @@ enum Rows {
 impl Conn {
     pub async fn commit(self) -> Result<()> {
         match self {
-            Self::PostgresTx(tx) => tx.commit().await,
-            Self::SqliteTx(tx) => tx.commit().await,
+            Self::PostgresTx(tx) => Ok(tx.commit().await?),
+            Self::SqliteTx(tx) => Ok(tx.commit().await?),
             Self::Postgres(_) | Self::Sqlite(_) => Ok(()),
         }
     }
@@ -178,10 +142,11 @@ impl Conn {
     }
 
     pub(super) async fn all<T: Row>(&mut self, sql: Sql) -> Result<Vec<T>> {
-        match self.rows(sql).await? {
+        let decoded: sqlx::Result<_> = match self.rows(sql).await? {
             Rows::Postgres(rows) => rows.iter().map(T::from_row).collect(),
             Rows::Sqlite(rows) => rows.iter().map(T::from_row).collect(),
-        }
+        };
+        Ok(decoded?)
     }
 
     pub(super) async fn optional<T: Row>(&mut self, sql: Sql) -> Result<Option<T>> {
@@ -189,32 +154,28 @@ impl Conn {
     }
 
     pub(super) async fn one<T: Row>(&mut self, sql: Sql) -> Result<T> {
-        self.optional(sql).await?.ok_or(sqlx::Error::RowNotFound)
+        Ok(self.optional(sql).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    pub(super) async fn number(&mut self, sql: Sql) -> Result<i64> {
-        Ok(self.one::<(i64,)>(sql).await?.0)
+    /// The values of a statement that gives one column.
+    pub(super) async fn column<T>(&mut self, sql: Sql) -> Result<Vec<T>>
+    where
+        (T,): Row,
+    {
+        Ok(self.all(sql).await?.into_iter().map(|(value,)| value).collect())
     }
-}
 
-pub(super) fn json(value: &impl serde::Serialize) -> String {
-    serde_json::to_string(value).expect("plain data serializes")
-}
+    pub(super) async fn optional_value<T>(&mut self, sql: Sql) -> Result<Option<T>>
+    where
+        (T,): Row,
+    {
+        Ok(self.column(sql).await?.into_iter().next())
+    }
 
-pub(super) fn parsed<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-pub(super) fn digest(bytes: Vec<u8>) -> Result<Digest> {
-    Digest::try_from(bytes).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-pub(super) fn real(value: Option<f64>) -> Real {
-    Real(value.unwrap_or(f64::NAN))
-}
-
-impl From<Time> for Arg {
-    fn from(time: Time) -> Self {
-        time.0.into()
+    pub(super) async fn value<T>(&mut self, sql: Sql) -> Result<T>
+    where
+        (T,): Row,
+    {
+        self.one(sql).await.map(|(value,)| value)
     }
 }

@@ -1,11 +1,12 @@
 //! Resumable uploads.
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{BATCH, Conn, digest, sql};
+use super::sql::{BATCH, sql};
+use super::{Conn, Result};
 use crate::records::{Digest, HolderId, Time};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, FromRow)]
 pub struct Resumable {
     pub id: String,
     pub holder: HolderId,
@@ -13,7 +14,9 @@ pub struct Resumable {
     pub name: String,
     /// The `Upload-Metadata` header, as it came.
     pub metadata: String,
+    #[sqlx(try_from = "i64")]
     pub size: u64,
+    #[sqlx(try_from = "i64")]
     pub received: u64,
     pub expires_at: Time,
 }
@@ -37,22 +40,13 @@ impl Conn {
     /// An upload that has not expired.
     pub async fn upload(&mut self, id: &str) -> Result<Option<Resumable>> {
         let select = sql!(
-            "SELECT u.holder_id, u.owner, u.name, u.metadata, u.size, u.received, h.lease_until
+            "SELECT u.id, u.holder_id AS holder, u.owner, u.name, u.metadata, u.size, u.received,
+                 h.lease_until AS expires_at
              FROM uploads u JOIN holders h ON h.id = u.holder_id WHERE u.id = ? AND h.lease_until > ?",
             id,
             Time::now(),
         );
-        let upload = |(holder, owner, name, metadata, size, received, until): (_, _, _, _, i64, i64, _)| Resumable {
-            id: id.into(),
-            holder,
-            owner,
-            name,
-            metadata,
-            size: size as u64,
-            received: received as u64,
-            expires_at: Time(until),
-        };
-        Ok(self.optional(select).await?.map(upload))
+        self.optional(select).await
     }
 
     /// Appends chunks, each given with its start. False if another request has appended since `from`.
@@ -68,7 +62,6 @@ impl Conn {
     }
 
     pub async fn upload_chunks(&mut self, id: &str) -> Result<Vec<Digest>> {
-        let rows = self.all(sql!("SELECT chunk FROM upload_parts WHERE upload_id = ? ORDER BY start", id)).await?;
-        rows.into_iter().map(|(chunk,)| digest(chunk)).collect()
+        self.column(sql!("SELECT chunk FROM upload_parts WHERE upload_id = ? ORDER BY start", id)).await
     }
 }

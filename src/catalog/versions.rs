@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sqlx::Result;
+use sqlx::FromRow;
 
-use super::sql::{BATCH, Conn, Sql, digest, json, parsed, real, sql};
+use super::columns::json;
+use super::sql::{BATCH, Sql, sql};
+use super::{Conn, Result};
 use crate::records::{
-    Digest, Filter, HolderId, Keys, Label, ModelId, ModelName, Reference, Sort, Status, Summary, Time, Version,
-    VersionId, VersionRef,
+    Digest, Filter, HolderId, Label, ModelId, ModelName, Reference, Sort, Status, Summary, Time, Version, VersionId,
+    VersionIds, VersionRef,
 };
+use crate::tensor::Real;
 
 pub struct NewVersion<'a> {
     pub model: ModelId,
@@ -29,18 +32,15 @@ impl Filter {
         let tags = self.tags.iter().map(|(name, value)| {
             sql!(
                 "AND EXISTS (SELECT 1 FROM tags t WHERE t.version_id = v.id AND t.name = ? AND t.value = ?)",
-                name.as_str(),
+                name,
                 value.as_str()
             )
         });
         let bounds =
             self.at_least.iter().map(|bound| (bound, ">= ?)")).chain(self.at_most.iter().map(|bound| (bound, "<= ?)")));
         let bounds = bounds.map(|((name, value), comparison)| {
-            sql!(
-                "AND EXISTS (SELECT 1 FROM metrics f WHERE f.version_id = v.id AND f.name = ? AND f.value",
-                name.as_str()
-            )
-            .then(sql!(comparison, *value))
+            sql!("AND EXISTS (SELECT 1 FROM metrics f WHERE f.version_id = v.id AND f.name = ? AND f.value", name)
+                .then(sql!(comparison, *value))
         });
         tags.chain(bounds)
             .chain(self.status.map(|status| sql!("AND v.status = ?", status.name())))
@@ -48,14 +48,68 @@ impl Filter {
     }
 }
 
-type VersionRow =
-    (i64, i64, String, i64, String, i64, i64, i64, String, Option<i64>, Option<String>, Option<String>, i64);
+#[derive(FromRow)]
+struct VersionRow {
+    id: VersionId,
+    model_id: ModelId,
+    model: ModelName,
+    number: i64,
+    status: Status,
+    created_at: Time,
+    source_id: HolderId,
+    weights_id: HolderId,
+    summary: Summary,
+    step: Option<i64>,
+    description: Option<String>,
+    parent: Option<String>,
+    stored_bytes: i64,
+}
+
+impl From<VersionRow> for Version {
+    fn from(row: VersionRow) -> Self {
+        Self {
+            model: row.model,
+            version: row.number,
+            status: row.status,
+            created_at: row.created_at,
+            summary: row.summary,
+            step: row.step,
+            description: row.description,
+            metrics: BTreeMap::new(),
+            tags: BTreeMap::new(),
+            aliases: Vec::new(),
+            parent: row.parent,
+            stored_bytes: row.stored_bytes as u64,
+            job: None,
+            ids: VersionIds { version: row.id, model: row.model_id, source: row.source_id, weights: row.weights_id },
+        }
+    }
+}
+
+/// A metric with its number, a tag with its text, or an alias.
+#[derive(FromRow)]
+struct LabelRow {
+    version_id: VersionId,
+    kind: String,
+    name: String,
+    text: Option<String>,
+    number: Real,
+}
+
+#[derive(FromRow)]
+pub struct RetentionCandidate {
+    pub id: VersionId,
+    pub number: i64,
+    pub ready: bool,
+    /// Whether an alias or a job needs it.
+    pub pinned: bool,
+}
 
 impl Conn {
     pub async fn version(&mut self, at: &VersionRef) -> Result<Option<Version>> {
-        let condition = sql!("m.name = ? AND", at.model.as_str()).then(match &at.reference {
+        let condition = sql!("m.name = ? AND", &at.model).then(match &at.reference {
             Reference::Number(number) => sql!("v.number = ?", *number),
-            Reference::Alias(alias) => sql!("v.id = (SELECT version_id FROM aliases WHERE model_id = m.id AND name = ?)", alias.as_str()),
+            Reference::Alias(alias) => sql!("v.id = (SELECT version_id FROM aliases WHERE model_id = m.id AND name = ?)", alias),
             Reference::Latest => sql!(
                 "v.id = (SELECT id FROM versions WHERE model_id = m.id AND status = 'ready' ORDER BY number DESC LIMIT 1)"
             ),
@@ -64,7 +118,7 @@ impl Conn {
     }
 
     pub async fn version_by_id(&mut self, id: VersionId) -> Result<Version> {
-        self.version_if_present(id).await?.ok_or(sqlx::Error::RowNotFound)
+        Ok(self.version_if_present(id).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
     pub async fn version_if_present(&mut self, id: VersionId) -> Result<Option<Version>> {
@@ -73,14 +127,44 @@ impl Conn {
 
     /// A model's newest version, if it has not failed and has this fingerprint.
     pub async fn retried_version(&mut self, model: ModelId, fingerprint: Digest) -> Result<Option<Version>> {
-        let newest =
-            sql!("SELECT id, fingerprint FROM versions WHERE model_id = ? ORDER BY number DESC LIMIT 1", model);
-        match self.optional::<(i64, Vec<u8>)>(newest).await? {
-            Some((id, found)) if digest(found.clone())? == fingerprint => {
-                Ok(self.versions_where(sql!("v.id = ? AND v.status <> 'failed'", id)).await?.pop())
-            }
-            _ => Ok(None),
-        }
+        let condition = sql!(
+            "v.id = (SELECT id FROM versions WHERE model_id = ? ORDER BY number DESC LIMIT 1)
+                 AND v.fingerprint = ? AND v.status <> 'failed'",
+            model,
+            fingerprint,
+        );
+        Ok(self.versions_where(condition).await?.pop())
+    }
+
+    /// The versions that a publish with this fingerprint should examine: the model's newest such one, and any that is
+    /// marked damaged.
+    pub async fn versions_to_examine(&mut self, model: Option<ModelId>, fingerprint: Digest) -> Result<Vec<VersionId>> {
+        let select = sql!(
+            "SELECT id FROM versions WHERE model_id = ?
+                 AND number = (SELECT MAX(number) FROM versions WHERE model_id = ? AND fingerprint = ?)
+             UNION SELECT id FROM versions WHERE fingerprint = ? AND source_id IN (
+                 SELECT id FROM holders WHERE damaged = 1)
+             UNION SELECT id FROM versions WHERE fingerprint = ? AND id IN (
+                 SELECT version_id FROM casts WHERE holder_id IN (SELECT id FROM holders WHERE damaged = 1))",
+            model,
+            model,
+            fingerprint,
+            fingerprint,
+            fingerprint,
+        );
+        self.column(select).await
+    }
+
+    /// Newest first.
+    pub async fn retention_candidates(&mut self, model: ModelId) -> Result<Vec<RetentionCandidate>> {
+        let select = sql!(
+            "SELECT v.id, v.number, v.status = 'ready' AS ready,
+                 EXISTS (SELECT 1 FROM aliases WHERE version_id = v.id)
+                 OR EXISTS (SELECT 1 FROM cast_jobs WHERE version_id = v.id AND source_id IS NOT NULL) AS pinned
+             FROM versions v WHERE v.model_id = ? ORDER BY v.number DESC",
+            model
+        );
+        self.all(select).await
     }
 
     /// A page of a model's versions. Sorted by number, it starts after the version `cursor`; otherwise `cursor` is
@@ -112,77 +196,37 @@ impl Conn {
                 select.then(order).then(sql!("NULLS LAST, v.number LIMIT ? OFFSET ?", limit, cursor.unwrap_or(0)))
             }
         };
-        let ids: Vec<VersionId> = self.all::<(i64,)>(select).await?.into_iter().map(|(id,)| id).collect();
+        let ids: Vec<VersionId> = self.column(select).await?;
         let mut found = HashMap::new();
         for batch in ids.chunks(BATCH) {
             let versions = self.versions_where(sql!("v.id IN").list(batch.iter().copied())).await?;
-            found.extend(versions.into_iter().map(|version| (version.keys.id, version)));
+            found.extend(versions.into_iter().map(|version| (version.ids.version, version)));
         }
         Ok(ids.iter().filter_map(|id| found.remove(id)).collect())
     }
 
     async fn versions_where(&mut self, condition: Sql) -> Result<Vec<Version>> {
         let select = sql!(
-            "SELECT v.id, v.model_id, m.name, v.number, v.status, v.created_at, v.source_id, v.weights_id, v.summary, v.step,
-                 v.description, v.parent, v.stored_bytes
+            "SELECT v.id, v.model_id, m.name AS model, v.number, v.status, v.created_at, v.source_id, v.weights_id,
+                 v.summary, v.step, v.description, v.parent, v.stored_bytes
              FROM versions v JOIN models m ON m.id = v.model_id WHERE"
         );
-        let mut versions = HashMap::new();
-        for row in self.all::<VersionRow>(select.then(condition)).await? {
-            let (
-                id,
-                model,
-                name,
-                version,
-                status,
-                created_at,
-                source,
-                weights,
-                summary,
-                step,
-                description,
-                parent,
-                stored,
-            ) = row;
-            let version = Version {
-                model: ModelName(name),
-                version,
-                status: parsed(&json(&status))?,
-                created_at: Time(created_at),
-                summary: parsed(&summary)?,
-                step,
-                description,
-                metrics: BTreeMap::new(),
-                tags: BTreeMap::new(),
-                aliases: Vec::new(),
-                parent,
-                stored_bytes: stored as u64,
-                job: None,
-                keys: Keys { id, model, source, weights },
-            };
-            versions.insert(id, version);
-        }
+        let rows: Vec<VersionRow> = self.all(select.then(condition)).await?;
+        let mut versions: HashMap<VersionId, Version> = rows.into_iter().map(|row| (row.id, row.into())).collect();
         if versions.is_empty() {
             return Ok(Vec::new());
         }
-        let ids = || versions.keys().copied();
-        let labels =
-            (sql!("SELECT version_id, 'metric', name, CAST(NULL AS TEXT), value FROM metrics WHERE version_id IN")
-                .list(ids()))
-            .then(
-                sql!("UNION ALL SELECT version_id, 'tag', name, value, NULL FROM tags WHERE version_id IN").list(ids()),
-            )
-            .then(
-                sql!("UNION ALL SELECT version_id, 'alias', name, NULL, NULL FROM aliases WHERE version_id IN")
-                    .list(ids()),
-            );
-        for (id, kind, name, text, number) in
-            self.all::<(i64, String, String, Option<String>, Option<f64>)>(labels).await?
-        {
-            versions.entry(id).and_modify(|version| match kind.as_str() {
-                "metric" => version.metrics.extend([(name, real(number))]),
-                "tag" => drop(version.tags.insert(name, text.unwrap_or_default())),
-                _ => version.aliases.push(name),
+        let of_these = |select| sql!(select).then(sql!("WHERE version_id IN")).list(versions.keys().copied());
+        let metrics =
+            "SELECT version_id, 'metric' AS kind, name, CAST(NULL AS TEXT) AS text, value AS number FROM metrics";
+        let labels = of_these(metrics)
+            .then(of_these("UNION ALL SELECT version_id, 'tag', name, value, NULL FROM tags"))
+            .then(of_these("UNION ALL SELECT version_id, 'alias', name, NULL, NULL FROM aliases"));
+        for label in self.all::<LabelRow>(labels).await? {
+            versions.entry(label.version_id).and_modify(|version| match label.kind.as_str() {
+                "metric" => version.metrics.extend([(label.name, label.number)]),
+                "tag" => version.tags.extend([(label.name, label.text.unwrap_or_default())]),
+                _ => version.aliases.push(label.name),
             });
         }
         versions.values_mut().for_each(|version| version.aliases.sort());
@@ -190,8 +234,8 @@ impl Conn {
     }
 
     pub async fn insert_version(&mut self, new: NewVersion<'_>) -> Result<VersionId> {
-        let number = self
-            .number(sql!(
+        let number: i64 = self
+            .value(sql!(
                 "UPDATE models SET last_version = last_version + 1 WHERE id = ? RETURNING last_version",
                 new.model
             ))
@@ -212,7 +256,7 @@ impl Conn {
             new.summary.files.iter().map(|file| file.size).sum::<u64>(),
             new.stored_bytes,
         );
-        self.number(insert).await
+        self.value(insert).await
     }
 
     /// Writes back everything but the tags, metrics and aliases.
@@ -221,24 +265,24 @@ impl Conn {
             "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?, stored_bytes = ?
              WHERE id = ?",
             version.status.name(),
-            version.keys.source,
-            version.keys.weights,
+            version.ids.source,
+            version.ids.weights,
             json(&version.summary),
             version.step,
             version.description.as_deref(),
             version.stored_bytes,
-            version.keys.id,
+            version.ids.version,
         );
         self.run(update).await.map(drop)
     }
 
     pub async fn set_tag(&mut self, version: VersionId, name: &Label, value: Option<&str>) -> Result<()> {
         let statement = match value {
-            None => sql!("DELETE FROM tags WHERE version_id = ? AND name = ?", version, name.as_str()),
+            None => sql!("DELETE FROM tags WHERE version_id = ? AND name = ?", version, name),
             Some(value) => sql!(
                 "INSERT INTO tags (version_id, name, value) VALUES (?, ?, ?) ON CONFLICT (version_id, name) DO UPDATE SET value = excluded.value",
                 version,
-                name.as_str(),
+                name,
                 value,
             ),
         };
@@ -249,12 +293,9 @@ impl Conn {
         self.run(sql!("DELETE FROM versions WHERE id = ?", version)).await.map(drop)
     }
 
-    /// The holder of a version's stored cast.
     pub async fn stored_cast(&mut self, version: VersionId, recipe: Digest) -> Result<Option<HolderId>> {
-        let found: Option<(i64,)> = self
-            .optional(sql!("SELECT holder_id FROM casts WHERE version_id = ? AND recipe = ?", version, recipe))
-            .await?;
-        Ok(found.map(|(holder,)| holder))
+        self.optional_value(sql!("SELECT holder_id FROM casts WHERE version_id = ? AND recipe = ?", version, recipe))
+            .await
     }
 
     /// Replaces an earlier cast with this recipe, unless that one is the version's weights.
@@ -271,8 +312,7 @@ impl Conn {
     }
 
     pub async fn cast_holders(&mut self, version: VersionId) -> Result<Vec<HolderId>> {
-        let rows = self.all(sql!("SELECT holder_id FROM casts WHERE version_id = ?", version)).await?;
-        Ok(rows.into_iter().map(|(holder,)| holder).collect())
+        self.column(sql!("SELECT holder_id FROM casts WHERE version_id = ?", version)).await
     }
 
     pub async fn drop_cast(&mut self, version: VersionId, holder: HolderId) -> Result<()> {

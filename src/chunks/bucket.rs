@@ -20,13 +20,14 @@ use object_store::{Error, GetOptions, GetResultPayload, ObjectStore, ObjectStore
 use tokio::task::spawn_blocking;
 use url::Url;
 
+use crate::catalog::{PackKey, StoredObject};
 use crate::cpu::{self, Buffer};
 
 const INSTANCE: &str = "instance";
 const PACKS: &str = "packs";
 
 #[derive(Clone)]
-pub struct Store {
+pub struct Bucket {
     objects: Arc<dyn ObjectStore>,
     /// Set for a local store.
     folder: Option<PathBuf>,
@@ -55,7 +56,7 @@ fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
     })
 }
 
-impl Store {
+impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
         Self { objects, folder: None }
     }
@@ -113,11 +114,11 @@ impl Store {
         Ok(Self::new(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
     }
 
-    fn pack(key: &str) -> Path {
-        Path::from_iter([PACKS, key])
+    fn pack(key: &PackKey) -> Path {
+        Path::from_iter([PACKS, key.as_str()])
     }
 
-    pub async fn put(&self, key: &str, chunks: impl IntoIterator<Item = Bytes>) -> Result<()> {
+    pub async fn put(&self, key: &PackKey, chunks: impl IntoIterator<Item = Bytes>) -> Result<()> {
         let payload = PutPayload::from_iter(chunks);
         self.folder
             .iter()
@@ -127,8 +128,9 @@ impl Store {
     }
 
     /// Some ranges of a pack, ascending and close together. One is short, or empty, where the pack is cut or gone.
-    pub async fn get(&self, key: &str, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
-        let (path, span) = (Self::pack(key), ranges[0].start..ranges[ranges.len() - 1].end);
+    pub async fn get(&self, key: &PackKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        let path = Self::pack(key);
+        let span = ranges[0].start..ranges[ranges.len() - 1].end;
         let found = match self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone()))).await {
             Err(Error::NotFound { .. }) => return Ok(vec![Bytes::new(); ranges.len()]),
             Err(_) if self.objects.head(&path).await.is_ok_and(|pack| pack.size <= span.start) => {
@@ -154,10 +156,10 @@ impl Store {
         spawn_blocking(read).await?.map_err(local_error)
     }
 
-    pub async fn delete(&self, key: &str) -> Result<()> {
+    pub async fn delete(&self, key: &PackKey) -> Result<()> {
         if let Some(folder) = &self.folder {
             // A local write is staged under this name, which a crash leaves behind and listings hide.
-            match tokio::fs::remove_file(folder.join(PACKS).join(format!("{key}#1"))).await {
+            match tokio::fs::remove_file(folder.join(PACKS).join(format!("{}#1", key.as_str()))).await {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(local_error(error)),
                 _ => {}
             }
@@ -169,10 +171,13 @@ impl Store {
     }
 
     /// The key and size of every pack.
-    pub fn list(&self) -> BoxStream<'static, Result<(String, u64)>> {
+    pub fn list(&self) -> BoxStream<'static, Result<StoredObject>> {
         self.objects
             .list(Some(&PACKS.into()))
-            .map_ok(|pack| (pack.location.filename().unwrap_or_default().to_owned(), pack.size))
+            .map_ok(|pack| StoredObject {
+                key: PackKey(pack.location.filename().unwrap_or_default().into()),
+                size: pack.size,
+            })
             .boxed()
     }
 

@@ -1,5 +1,98 @@
-//! The object store.
+//! The chunk store: puts, gets, collects and checks chunks. It alone knows packs, leases and the bucket.
+//!
+//! It guarantees three things. Bytes leave it only if they match their hash. A chunk has a row only once its pack is
+//! durable. And a chunk stays for as long as a holder references it, which foreign keys enforce.
 
 mod bucket;
+mod check;
+mod collect;
+mod error;
+mod fetch;
+mod lease;
+mod manifests;
+mod pack;
+mod reader;
+mod writer;
 
-pub use bucket::{Store, ensure_room};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+pub use bucket::{Bucket, ensure_room};
+pub use check::Checked;
+pub use collect::{Collected, Collection};
+use error::Result;
+pub use error::{ChunkError, is_full};
+pub use lease::Lease;
+pub use pack::{Data, NewChunk, coalesced};
+pub use reader::{Decoded, Source, Task};
+use tokio::sync::Semaphore;
+pub use writer::Writer;
+
+use crate::catalog::Catalog;
+use crate::cpu;
+
+#[derive(Clone)]
+pub struct ChunkStore {
+    catalog: Catalog,
+    bucket: Bucket,
+    spool: Arc<PathBuf>,
+    /// How long a lease outlives the process that was renewing it.
+    lease: Duration,
+    manifests: Arc<manifests::Cache>,
+    /// One for each pack being built. It bounds the memory of all writers together.
+    pack_slots: Arc<Semaphore>,
+}
+
+impl ChunkStore {
+    /// Pairs a database with a bucket. Each refuses any other afterwards: a collection run on a mismatched pair would
+    /// take every pack for garbage.
+    pub async fn open(catalog: Catalog, bucket: Bucket, spool: PathBuf, lease: Duration) -> anyhow::Result<Self> {
+        let instance = catalog.write().await?.instance().await?;
+        match bucket.instance().await.context("cannot read the object store")? {
+            Some(id) if id == instance.id => {}
+            Some(id) => bail!(
+                "the object store belongs to another database (instance {id}, not {}); check --database-url, --store-url and --data-dir",
+                instance.id
+            ),
+            None if instance.paired => bail!(
+                "the database belongs to another object store (instance {}), and this one is empty; check --store-url and --data-dir",
+                instance.id
+            ),
+            None => bucket.set_instance(&instance.id).await.context("cannot write to the object store")?,
+        }
+        if !instance.paired {
+            catalog.write().await?.mark_paired().await?;
+        }
+        manifests::record_digests(&catalog).await?;
+        Ok(Self {
+            catalog,
+            bucket,
+            spool: Arc::new(spool),
+            lease,
+            manifests: Arc::new(manifests::cache()?),
+            pack_slots: Arc::new(Semaphore::new((cpu::threads() + 2).min(32))),
+        })
+    }
+
+    /// Tests the database and the bucket.
+    pub async fn ready(&self) -> Result<()> {
+        self.catalog.read().await?.ping().await?;
+        match self.bucket.instance().await? {
+            Some(_) => Ok(()),
+            None => Err(std::io::Error::other("the object store has lost its instance id").into()),
+        }
+    }
+}
+
+/// Records damage that a read has found. The reader may be inside a transaction that this has to wait for, so the
+/// reader does not wait long.
+async fn note_damage(mark: impl Future<Output = Result<()>> + Send + 'static) {
+    let task = tokio::spawn(async {
+        if let Err(error) = mark.await {
+            tracing::warn!(%error, "the damage could not be recorded");
+        }
+    });
+    tokio::time::timeout(Duration::from_secs(1), task).await.ok();
+}

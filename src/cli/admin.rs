@@ -6,9 +6,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde_json::json;
 
+use super::flags::duration;
 use super::output;
-use super::storage::{Storage, duration};
-use crate::registry::{Collection, NewToken};
+use super::storage::Storage;
+use crate::chunks::Collection;
+use crate::records::TokenId;
+use crate::registry::NewToken;
 
 const ACTOR: &str = "command line";
 
@@ -30,7 +33,8 @@ pub struct Gc {
 impl Gc {
     pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
         let Self { grace, dry_run, sweep, storage } = self;
-        let collected = storage.open_existing().await?.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
+        let collected =
+            storage.open_existing().await?.maintain.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
         if as_json {
             output::json(&json!(collected))?;
             return Ok(());
@@ -50,7 +54,7 @@ impl Gc {
 }
 
 pub async fn fsck(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
-    let checked = storage.open_existing().await?.fsck().await?;
+    let checked = storage.open_existing().await?.maintain.fsck().await?;
     if as_json {
         output::json(&json!(checked))?;
     } else {
@@ -84,7 +88,7 @@ enum Action {
     /// Revoke a token, and the links that it signed
     Revoke {
         /// The id that `token list` shows
-        id: i64,
+        id: TokenId,
     },
 }
 
@@ -92,12 +96,12 @@ impl Tokens {
     pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
         match self.action {
             Action::Create(new) => {
-                let (token, secret) = self.storage.open(Duration::ZERO).await?.create_token(new, ACTOR).await?;
+                let (token, secret) = self.storage.open(Duration::ZERO).await?.access.create_token(new, ACTOR).await?;
                 eprintln!("made token {} (`{}`), with the {} scope", token.id, token.name, token.scope.name());
                 output::text(&secret)?;
             }
             Action::List => {
-                let tokens = self.storage.open_existing().await?.catalog.read().await?.tokens().await?;
+                let tokens = self.storage.open_existing().await?.access.tokens().await?;
                 if as_json {
                     output::json(&json!({"items": tokens, "next": null}))?;
                     return Ok(());
@@ -118,7 +122,7 @@ impl Tokens {
                     ))?;
                 }
             }
-            Action::Revoke { id } => self.storage.open_existing().await?.revoke_token(id, ACTOR).await?,
+            Action::Revoke { id } => self.storage.open_existing().await?.access.revoke_token(id, ACTOR).await?,
         }
         Ok(())
     }

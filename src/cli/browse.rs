@@ -5,8 +5,9 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::client::{Client, Remote, add_labels, labelled};
+use super::flags::{Remote, labelled};
 use super::{describe, output};
+use crate::client::{add_labels, progress};
 use crate::records::{Label, ModelName, Warning};
 use crate::server::api::{DiffFormat, DiffQuery};
 
@@ -42,16 +43,19 @@ struct Page {
 
 impl Ls {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let (client, limit) = (Client::new(self.remote)?, self.limit.unwrap_or(u64::MAX));
+        let client = self.remote.client()?;
+        let limit = self.limit.unwrap_or(u64::MAX);
         let mut list = match &self.model {
             Some(model) => client.url(&["models", model.as_str(), "versions"]),
             None => client.url(&["models"]),
         };
         add_labels(&mut list, "tag", &self.tag);
-        let (mut items, mut cursor) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut cursor = None;
         let mut warnings = Vec::new();
         loop {
-            let (mut url, wanted) = (list.clone(), Some(PAGE.min(limit - items.len() as u64).to_string()));
+            let mut url = list.clone();
+            let wanted = Some(PAGE.min(limit - items.len() as u64).to_string());
             let query = [("search", &self.search), ("sort", &self.sort), ("limit", &wanted), ("cursor", &cursor)];
             url.query_pairs_mut().extend_pairs(query.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
             let page: Page = client.look_up(&url).await?;
@@ -92,7 +96,8 @@ impl Diff {
     pub async fn run(mut self, as_json: bool) -> Result<()> {
         let format = if as_json { DiffFormat::Json } else { self.query.format.unwrap_or(DiffFormat::Text) };
         self.query.format = Some(format);
-        let (client, bar) = (Client::new(self.remote)?, output::waiting("comparing"));
+        let client = self.remote.client()?;
+        let bar = progress::waiting("comparing");
         let mut url = client.url(&["diff"]);
         url.set_query(Some(&serde_html_form::to_string(&self.query)?));
         // The server may have to read both versions, so there is no time limit.

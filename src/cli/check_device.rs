@@ -47,8 +47,10 @@ impl CheckDevice {
                 .map(|upper| compare(&torch, Dtype::F32, false, &patterns(upper)))
                 .sum::<Result<u64, CastError>>()?;
         }
-        let (native, ours) = (throughput(&Backend::Native, self.mebibytes)?, throughput(&torch, self.mebibytes)?);
-        let (device, threads) = (torch.device(), crate::cpu::threads());
+        let native = throughput(&Backend::Native, self.mebibytes)?;
+        let ours = throughput(&torch, self.mebibytes)?;
+        let device = torch.device();
+        let threads = crate::cpu::threads();
         if as_json {
             output::json(
                 &json!({"device": device, "identical_casts": checked, "threads": threads, "native_gb_per_s": native, "torch_gb_per_s": ours}),

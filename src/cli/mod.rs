@@ -3,15 +3,13 @@
 mod admin;
 mod browse;
 mod check_device;
-mod client;
 mod describe;
-mod failure;
-mod files;
+mod exit;
+mod flags;
 mod offline;
 mod output;
 mod pull;
 mod push;
-mod resume;
 mod serve;
 mod storage;
 
@@ -23,7 +21,7 @@ use tracing_subscriber::EnvFilter;
 
 /// A model checkpoint registry that understands what it stores
 #[derive(Parser)]
-#[command(name = "statehouse", version, after_long_help = failure::EXIT_CODES)]
+#[command(name = "statehouse", version, after_long_help = exit::EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -124,7 +122,7 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| failure::report(error, as_json))
+    outcome.unwrap_or_else(|error| exit::report(error, as_json))
 }
 
 async fn run(cli: Cli) -> anyhow::Result<ExitCode> {

@@ -13,58 +13,42 @@ use bytesize::ByteSize;
 use futures_util::TryStreamExt;
 use serde_json::json;
 
-use super::failure::Failure;
-use super::{describe, files, output};
+use super::{describe, output};
 use crate::analysis::TensorInfo;
+use crate::client::{Failure, files, progress};
 use crate::cpu;
 use crate::formats::write::Format;
 use crate::formats::{Region, limits};
-use crate::manifest::{Download, Inspection, Output, Plan, Selected, inspect};
-use crate::registry::{Options, Stopwatch};
+use crate::manifest::{Download, Inspection, Output, Plan, Reading, Selected, inspect};
 use crate::tensor::BLOCK;
 
-/// The parameters of a publish that say how to read files, but for `key`.
 #[derive(clap::Args)]
 struct Input {
     /// A checkpoint with its shards, or the folder that holds them
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Among several files, the one that is the checkpoint
-    #[arg(long, env = "STATEHOUSE_WEIGHTS")]
-    weights: Option<String>,
-    /// Another leading segment to strip from names, such as `model`. Repeats
-    #[arg(long, env = "STATEHOUSE_STRIP")]
-    strip: Vec<String>,
-    /// Also remove inner `module` segments
-    #[arg(long, env = "STATEHOUSE_STRIP_INNER")]
-    strip_inner: bool,
-    /// Rename nothing
-    #[arg(long, env = "STATEHOUSE_KEEP_NAMES")]
-    keep_names: bool,
+    #[command(flatten)]
+    reading: Reading,
 }
 
 impl Input {
-    async fn read(self, key: Option<String>) -> Result<Inspection> {
-        let Self { files, weights, strip, strip_inner, keep_names } = self;
-        let reading = Options { weights, key, strip, strip_inner, keep_names, ..Options::default() }.reading()?;
-        let upload = files::open(&files, limits::FILES).await?;
-        let _bar = output::waiting("reading");
-        Ok(inspect(upload, reading, std::env::temp_dir(), Arc::default(), &mut Stopwatch::default()).await?)
+    async fn read(self) -> Result<Inspection> {
+        self.reading.naming()?;
+        let upload = files::open(&self.files, limits::FILES).await?;
+        let _bar = progress::waiting("reading");
+        Ok(inspect(upload, self.reading, std::env::temp_dir(), Arc::default(), |_| {}).await?)
     }
 }
 
 #[derive(clap::Args)]
 pub struct Inspect {
-    /// The entry that holds the weights, such as `ema` or `state.model` [default: found by rule]
-    #[arg(long, env = "STATEHOUSE_KEY")]
-    key: Option<String>,
     #[command(flatten)]
     input: Input,
 }
 
 impl Inspect {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let inspection = self.input.read(self.key).await?;
+        let inspection = self.input.read().await?;
         let Inspection { manifest, summary, scores, .. } = &inspection;
         let tensors: Vec<_> = manifest.weights.entries.iter().map(|weight| TensorInfo::new(manifest, weight)).collect();
         if as_json {
@@ -100,13 +84,15 @@ impl Convert {
             None => bail!(Failure::usage("end the output's name in .safetensors, .pt or .npz, or pass --format")),
             format => format,
         };
-        let (recipe, destination) = (download.recipe(None)?, files::destination(&path)?);
-        let Inspection { manifest, summary, regions, .. } = input.read(download.key.take()).await?;
-        let (mut selected, regions) = (Selected::new(Arc::new(manifest), &download, recipe.as_ref())?, regions.into());
+        let recipe = download.casting.recipe(None)?;
+        let destination = files::destination(&path)?;
+        let Inspection { manifest, summary, regions, .. } = input.read().await?;
+        let mut selected = Selected::new(Arc::new(manifest), &download, recipe.as_ref())?;
+        let regions = regions.into();
         // A format's refusal comes before the pass for the CRCs.
         let size = selected.plan()?.len;
         let lacking: Vec<_> = selected.lacking_crcs().collect();
-        let bar = output::progress("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
+        let bar = progress::bar("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
         for (index, plan) in lacking {
             let mut crc = crc32fast::Hasher::new();
             render(&plan, &regions, |bytes| {
@@ -131,7 +117,8 @@ impl Convert {
         write.await.with_context(|| format!("cannot write {}", path.display()))?;
         drop(bar);
 
-        let (format, tensors) = (selected.format.extension(), selected.contents.names.len());
+        let format = selected.format.extension();
+        let tensors = selected.contents.names.len();
         let warnings = [summary.warnings, selected.warnings].concat();
         output::warn(&warnings);
         Ok(if as_json {

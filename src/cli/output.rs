@@ -2,12 +2,11 @@
 //! terminal, and a reader that has gone is no error.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use crate::analysis::printable;
+use crate::client::progress::note;
 use crate::records::Warning;
 
 pub fn raw(bytes: &[u8]) -> io::Result<()> {
@@ -34,28 +33,6 @@ pub fn json(value: &Value) -> io::Result<()> {
     raw((line + "\n").as_bytes())
 }
 
-pub fn note(line: &str) {
-    writeln!(io::stderr(), "{}", printable(line)).ok();
-}
-
 pub fn warn<'a>(warnings: impl IntoIterator<Item = &'a Warning>) {
     warnings.into_iter().for_each(|warning| note(&format!("warning: {}", warning.message)));
-}
-
-/// A bar that counts bytes. It is drawn only on a terminal, and cleared when it is dropped.
-pub fn progress(doing: &'static str, bytes: u64) -> ProgressBar {
-    let template = "{prefix:<11} {wide_bar} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
-    started(ProgressBar::new(bytes), doing, template)
-}
-
-/// The same, for work of unknown length.
-pub fn waiting(doing: &'static str) -> ProgressBar {
-    started(ProgressBar::new_spinner(), doing, "{prefix:<11} {spinner} {elapsed}")
-}
-
-fn started(bar: ProgressBar, doing: &'static str, template: &str) -> ProgressBar {
-    let bar = bar.with_style(ProgressStyle::with_template(template).expect("the template is valid")).with_prefix(doing);
-    bar.tick();
-    bar.enable_steady_tick(Duration::from_millis(100));
-    bar
 }

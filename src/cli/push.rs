@@ -1,22 +1,16 @@
-//! `push`: publishes files. The server checks each one's SHA-256 before it makes a version, and every attempt has the
-//! same idempotency key, so a push that is tried again changes things once.
+//! `push`: publishes files.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use indicatif::ProgressBar;
-use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Method, RequestBuilder, StatusCode, Url};
+use reqwest::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::client::{Client, Remote, add_labels, labelled};
-use super::failure::Failure;
-use super::resume::{Resumable, gone, with_body};
-use super::storage::size;
-use super::{describe, files, output};
-use crate::formats::{ReadError, Upload};
+use super::flags::{Remote, labelled, size};
+use super::{describe, output};
+use crate::client::push::{Publisher, Transfer};
+use crate::client::{add_labels, files};
 use crate::records::{Label, ModelName, Version, random_id};
 use crate::registry::Options;
 
@@ -65,31 +59,15 @@ impl Push {
     pub async fn run(self, as_json: bool) -> Result<()> {
         let Self { files, model, tag, metric, options, idempotency_key, resume_above, state_dir, remote } = self;
         options.check()?;
-        let (client, upload) = (Client::new(remote)?, files::open(&files, MAX_FILES).await?);
+        let client = remote.client()?;
+        let upload = files::open(&files, MAX_FILES).await?;
         let mut url = client.url(&["models", model.as_str(), "versions"]);
         url.set_query(Some(&serde_html_form::to_string(&options)?));
         add_labels(&mut url, "tag", &tag);
         add_labels(&mut url, "metric", &metric);
-        let mut publisher = Publisher { client: &client, url, key: idempotency_key.unwrap_or_else(random_id) };
-        publisher.rehearse().await?;
-        let digests = upload.files.iter().map(|file| ("sha256", file.sha256.to_string()));
-        publisher.url.query_pairs_mut().extend_pairs(digests);
-
-        let (status, answer) = if upload.files.len() == 1 && upload.size() <= resume_above {
-            publisher.at_once(&upload).await?
-        } else {
-            let state = state_dir.or_else(default_state_dir);
-            let mut parts: Vec<_> =
-                upload.files.iter().map(|file| Resumable::new(&client, &model, file, state.as_deref())).collect();
-            let outcome = publisher.resuming(&mut parts, upload.size()).await;
-            // After a refusal they stay, so that the same push with another flag sends nothing again.
-            if outcome.as_ref().err().is_none_or(|failure| failure.code == "digest_mismatch") {
-                for part in parts {
-                    part.discard().await;
-                }
-            }
-            outcome?
-        };
+        let publisher = Publisher { client: &client, url, key: idempotency_key.unwrap_or_else(random_id) };
+        let transfer = Transfer { resume_above, state: state_dir.or_else(default_state_dir) };
+        let (status, answer) = publisher.push(&model, &upload, &transfer).await?;
         let version = Version::deserialize(&answer).map_err(|error| client.unexpected(error))?;
         output::warn(&version.summary.warnings);
         Ok(if as_json { output::json(&answer) } else { output::text(&outcome(status, &version)) }?)
@@ -97,7 +75,8 @@ impl Push {
 }
 
 fn outcome(status: StatusCode, version: &Version) -> String {
-    let (at, weights) = (version.at(), describe::weights(&version.summary.weights));
+    let at = version.at();
+    let weights = describe::weights(&version.summary.weights);
     let head = match &version.job {
         Some(job) => format!("stored {at}; job {} casts it", job.id),
         None if version.version == 0 => format!("would publish a version of {}", version.model),
@@ -107,65 +86,4 @@ fn outcome(status: StatusCode, version: &Version) -> String {
     let aliases = if version.aliases.is_empty() { String::new() } else { format!(" ({})", version.aliases.join(", ")) };
     let stored = Some(ByteSize(version.stored_bytes)).filter(|_| status == StatusCode::CREATED);
     format!("{head}{aliases}: {weights}{}", stored.map(|size| format!("; {size} stored")).unwrap_or_default())
-}
-
-struct Publisher<'a> {
-    client: &'a Client,
-    url: Url,
-    key: String,
-}
-
-impl Publisher<'_> {
-    /// Publishes no bytes, so that a wrong token, parameter or parent is refused before any is sent.
-    async fn rehearse(&self) -> Result<()> {
-        let bar = ProgressBar::hidden();
-        let attempt = async || {
-            let request = self.client.request(Method::POST, &self.url).header(CONTENT_LENGTH, 0);
-            match self.client.unless_stalled(&bar, self.client.send(request)).await {
-                Err(failure) if failure.code == ReadError::Empty.code() => Ok(()),
-                Err(failure) => Err(failure),
-                Ok(response) => Err(self.client.unexpected(response.status())),
-            }
-        };
-        self.client.retrying(&bar, attempt).await
-    }
-
-    /// It has no time limit, since the answer comes only when the version is stored and cast.
-    async fn publish(&self, request: RequestBuilder) -> Result<(StatusCode, Value), Failure> {
-        let response = self.client.send(request.header("idempotency-key", &self.key)).await?;
-        Ok((response.status(), self.client.read(response).await?))
-    }
-
-    async fn at_once(&self, upload: &Upload) -> Result<(StatusCode, Value)> {
-        let (file, mut url, bar) = (&upload.files[0], self.url.clone(), output::progress("uploading", upload.size()));
-        url.path_segments_mut().expect("an HTTP address has a path").push(&file.name);
-        let attempt = async || {
-            bar.set_position(0);
-            self.publish(with_body(self.client.request(Method::PUT, &url), file.region.clone(), &bar)).await
-        };
-        self.client.retrying(&bar, attempt).await
-    }
-
-    async fn resuming(&self, parts: &mut [Resumable<'_>], size: u64) -> Result<(StatusCode, Value), Failure> {
-        let mut patience = self.client.patience();
-        loop {
-            let attempt = async {
-                let (mut url, bar) = (self.url.clone(), output::progress("uploading", size));
-                for part in parts.iter_mut() {
-                    let id = part.complete(&bar).await?;
-                    url.query_pairs_mut().append_pair("upload", &id);
-                }
-                drop(bar);
-                let _bar = output::waiting("publishing");
-                self.publish(self.client.request(Method::POST, &url).header(CONTENT_LENGTH, 0)).await.map_err(gone)
-            };
-            match attempt.await {
-                Ok(answer) => return Ok(answer),
-                Err(failure) => {
-                    let reached = parts.iter().map(|part| part.received).sum();
-                    patience.wait(failure, reached, &ProgressBar::hidden()).await?;
-                }
-            }
-        }
-    }
 }

@@ -14,13 +14,16 @@ use tokio_io_timeout::TimeoutStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::storage::{Storage, duration, size};
+use super::flags::{duration, size};
+use super::storage::Storage;
+use crate::chunks::Collection;
 use crate::convert::{Backend, BackendChoice, DeviceChoice};
 use crate::cpu;
 use crate::jobs;
-use crate::registry::{Collection, Registry, Spool};
+use crate::registry::{Registry, Spool};
 use crate::server::api::App;
-use crate::server::api::guard::Access;
+use crate::server::api::guard::Admission;
+use crate::server::api::telemetry::Telemetry;
 use crate::server::web::router;
 
 #[derive(clap::Args)]
@@ -112,33 +115,38 @@ impl Serve {
         );
         let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
         let listener = TcpListener::bind(addresses.as_slice()).await.with_context(cannot_listen)?;
-        let (registry, stop, tasks) =
-            (self.worker.storage.open(self.job_wait).await?, on_signal()?, TaskTracker::new());
+        let registry = self.worker.storage.open(self.job_wait).await?;
+        let stop = on_signal()?;
+        let tasks = TaskTracker::new();
         // Workers outlast the requests that wait for them.
-        let (workers, stop_workers) = (TaskTracker::new(), CancellationToken::new());
+        let workers = TaskTracker::new();
+        let stop_workers = CancellationToken::new();
         for backend in backend.iter().cycle().take(self.workers) {
-            let work = jobs::work(registry.clone(), backend.clone(), true, stop_workers.clone());
+            let work = jobs::work(registry.derive.clone(), backend.clone(), true, stop_workers.clone());
             workers.spawn(stopping(work, stop.clone()));
         }
-        if self.auth && registry.catalog.read().await?.tokens().await?.is_empty() {
+        if self.auth && registry.access.tokens().await?.is_empty() {
             tracing::warn!("there is no token yet; make one with `statehouse token create --scope admin`");
         }
         let _collector = cpu::spawn(collect_periodically(registry.clone(), self.gc_interval, self.gc_grace));
         let service = TowerToHyperService::new(router(App {
             spool: Spool::new(
-                registry.settings.spool.clone(),
+                self.worker.storage.spool(),
                 self.max_upload,
                 self.max_spool,
                 self.max_concurrent_uploads.into(),
             ),
             registry: registry.clone(),
-            access: Arc::new(Access { auth: self.auth, hosts: (is_local && !self.auth).then_some(self.allow_host) }),
+            admission: Arc::new(Admission {
+                auth: self.auth,
+                hosts: (is_local && !self.auth).then_some(self.allow_host),
+            }),
             stall_timeout: self.stall_timeout,
             trash_grace: self.gc_grace,
             upload_expiry: self.upload_expiry,
             shard_size: self.hf_shard_size,
             tasks: tasks.clone(),
-            telemetry: Arc::default(),
+            telemetry: Telemetry::new()?,
         }));
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.stall_timeout).max_buf_size(1 << 20);
@@ -183,8 +191,9 @@ impl Work {
 
     pub async fn run(self) -> anyhow::Result<()> {
         let backend = self.backend()?;
-        let (registry, stop) = (self.storage.open(Duration::ZERO).await?, on_signal()?);
-        let work = jobs::work(registry.clone(), backend.clone(), false, stop.clone());
+        let registry = self.storage.open(Duration::ZERO).await?;
+        let stop = on_signal()?;
+        let work = jobs::work(registry.derive.clone(), backend.clone(), false, stop.clone());
         let worker = cpu::spawn(stopping(work, stop.clone()));
         stop.cancelled().await;
         self.wind_down(&registry, worker).await?;
@@ -196,7 +205,7 @@ impl Work {
         tracing::info!("shutting down");
         let finish = async {
             work.await;
-            tokio::time::timeout(Duration::from_secs(5), registry.catalog.close()).await.ok();
+            tokio::time::timeout(Duration::from_secs(5), registry.maintain.close()).await.ok();
         };
         if !matches!(
             on_signal()?.run_until_cancelled(tokio::time::timeout(self.shutdown_timeout, finish)).await,
@@ -215,8 +224,9 @@ async fn stopping(work: impl Future<Output = ()>, stop: CancellationToken) {
 }
 
 fn on_signal() -> std::io::Result<CancellationToken> {
-    let (mut terminate, mut interrupt, token) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, CancellationToken::new());
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let token = CancellationToken::new();
     let guard = token.clone().drop_guard();
     tokio::spawn(async move {
         tokio::select! {
@@ -232,7 +242,7 @@ async fn collect_periodically(registry: Registry, interval: Duration, grace: Dur
     while !interval.is_zero() {
         // Replicas that start together drift apart.
         tokio::time::sleep(interval.mul_f64(rand::random_range(0.9..1.1))).await;
-        match registry.collect(&Collection { grace, dry_run: false, sweep: false }, "collector").await {
+        match registry.maintain.collect(&Collection { grace, dry_run: false, sweep: false }, "collector").await {
             Ok(collected) => {
                 tracing::info!(freed_bytes = collected.freed_bytes, versions = collected.versions.len(), "collected")
             }

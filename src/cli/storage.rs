@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
+use super::flags::duration;
 use crate::catalog::Catalog;
-use crate::chunks::Store;
+use crate::chunks::Bucket;
 use crate::registry::{Registry, Settings};
 
 #[derive(clap::Args)]
@@ -24,29 +25,23 @@ pub struct Storage {
     /// Without keys in the environment, get the store's credentials from the machine's cloud identity
     #[arg(long, env = "STATEHOUSE_AMBIENT_CREDENTIALS", global = true)]
     ambient_credentials: bool,
-    /// How long a draft or a job outlives a process that has gone silent; give every process the same
+    /// How long an upload or a job outlives a process that has gone silent; give every process the same
     #[arg(long, env = "STATEHOUSE_LEASE", default_value = "30s", value_parser = duration, global = true)]
     lease: Duration,
 }
 
-/// A duration such as `90s` or `7d`. A bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
-}
-
-/// A size such as `500MB` or `2GiB`. A bare number is bytes.
-pub fn size(text: &str) -> Result<u64, String> {
-    text.parse::<bytesize::ByteSize>().map(|size| size.as_u64())
-}
-
 impl Storage {
+    pub fn spool(&self) -> PathBuf {
+        self.data_dir.join("spool")
+    }
+
     pub async fn open(&self, job_wait: Duration) -> anyhow::Result<Registry> {
         ensure!(self.lease >= Duration::from_secs(1), "--lease must be at least a second");
         std::fs::create_dir_all(&self.data_dir)
             .with_context(|| format!("cannot create {}", self.data_dir.display()))?;
         let store = match &self.store_url {
-            Some(url) => Store::open(&url.parse().context("--store-url is not a URL")?, self.ambient_credentials)?,
-            None => Store::local(&self.data_dir.join("objects"))?,
+            Some(url) => Bucket::open(&url.parse().context("--store-url is not a URL")?, self.ambient_credentials)?,
+            None => Bucket::local(&self.data_dir.join("objects"))?,
         };
         let catalog = match &self.database_url {
             Some(url) => {
@@ -60,8 +55,7 @@ impl Storage {
                 Catalog::sqlite(&self.data_dir.join("catalog.db")).await.context("cannot open the embedded database")?
             }
         };
-        Registry::open(catalog, store, Settings { spool: self.data_dir.join("spool"), lease: self.lease, job_wait })
-            .await
+        Registry::open(catalog, store, Settings { spool: self.spool(), lease: self.lease, job_wait }).await
     }
 
     /// For commands that make no sense on a new registry, which a mistyped folder would otherwise create.

@@ -8,15 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::convert::Backend;
 use crate::cpu;
-use crate::error::Result;
-use crate::records::{Time, Worker, random_id};
-use crate::registry::Registry;
+use crate::records::{JobId, Time, Worker, random_id};
+use crate::registry::{Derive, Result};
 
 /// How often the queue is looked at, for jobs that other processes have queued.
 const POLL: Duration = Duration::from_millis(200);
 
 /// Takes jobs until `stop`, finishing the one in hand, or until its device can no longer be trusted.
-pub async fn work(registry: Registry, backend: Arc<Backend>, in_process: bool, stop: CancellationToken) {
+pub async fn work(derive: Derive, backend: Arc<Backend>, in_process: bool, stop: CancellationToken) {
     let worker = Worker {
         id: format!("worker-{}", &random_id()[..12]),
         device: backend.device(),
@@ -33,10 +32,10 @@ pub async fn work(registry: Registry, backend: Arc<Backend>, in_process: bool, s
         threads = worker.threads,
         "taking cast jobs"
     );
-    let presence = cpu::spawn(stay_live(registry.clone(), worker.clone()));
+    let presence = cpu::spawn(stay_live(derive.clone(), worker.clone()));
     while !stop.is_cancelled() && backend.health().is_ok() {
-        let outcome = match gives_way(&registry, &worker).await {
-            Ok(false) => consume(&registry, &worker, &backend, &stop).await,
+        let outcome = match gives_way(&derive, &worker).await {
+            Ok(false) => consume(&derive, &worker, &backend, &stop).await,
             Ok(true) => Ok(()),
             Err(error) => Err(error.to_string()),
         };
@@ -46,22 +45,22 @@ pub async fn work(registry: Registry, backend: Arc<Backend>, in_process: bool, s
         stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await;
     }
     drop(presence);
-    let leave = async { registry.catalog.write().await?.announce_worker(&worker, Time(0)).await };
+    let leave = async { derive.catalog.write().await?.announce_worker(&worker, Time(0)).await };
     tokio::time::timeout(Duration::from_secs(2), leave).await.ok();
 }
 
 /// A server's own CPU worker leaves the jobs to a live GPU worker.
-async fn gives_way(registry: &Registry, worker: &Worker) -> Result<bool> {
+async fn gives_way(derive: &Derive, worker: &Worker) -> Result<bool> {
     let is_fallback = worker.in_process && worker.device == "cpu";
-    Ok(is_fallback && registry.catalog.read().await?.workers().await?.iter().any(|other| other.device != "cpu"))
+    Ok(is_fallback && derive.workers().await?.iter().any(|other| other.device != "cpu"))
 }
 
-async fn stay_live(registry: Registry, worker: Worker) {
-    let lease = registry.settings.lease;
+async fn stay_live(derive: Derive, worker: Worker) {
+    let lease = derive.lease;
     loop {
         let beat = async {
-            registry.catalog.write().await?.announce_worker(&worker, Time::now() + lease).await?;
-            registry.recover_jobs().await
+            derive.catalog.write().await?.announce_worker(&worker, Time::now() + lease).await?;
+            derive.recover_jobs().await
         };
         if let Err(error) = beat.await {
             tracing::warn!(%error, "the worker could not report");
@@ -71,27 +70,27 @@ async fn stay_live(registry: Registry, worker: Worker) {
 }
 
 async fn consume(
-    registry: &Registry,
+    derive: &Derive,
     worker: &Worker,
     backend: &Arc<Backend>,
     stop: &CancellationToken,
 ) -> Result<(), String> {
-    let wake = stream::unfold(registry.jobs_changed.subscribe(), |mut changes| async {
+    let wake = stream::unfold(derive.changed.subscribe(), |mut changes| async {
         tokio::time::timeout(POLL, changes.changed()).await.ok();
         Some(((), changes))
     });
     // The queue polls this once each time it is woken, so it must end pending, with its waker set.
     let wake = wake.filter(|()| std::future::ready(false));
     let pause = stop.child_token();
-    let shared = (registry.clone(), worker.clone(), backend.clone(), pause.clone());
-    let handle = move |job: i64| {
-        let (registry, worker, backend, pause) = shared.clone();
+    let shared = (derive.clone(), worker.clone(), backend.clone(), pause.clone());
+    let handle = move |job: JobId| {
+        let (derive, worker, backend, pause) = shared.clone();
         let attempt = async move {
-            if backend.health().is_err() || gives_way(&registry, &worker).await? {
+            if backend.health().is_err() || gives_way(&derive, &worker).await? {
                 pause.cancel();
-                return Ok(registry.catalog.write().await?.enqueue(job, Time(0)).await?);
+                return Ok(derive.catalog.write().await?.enqueue(job, Time(0)).await?);
             }
-            let outcome = registry.run_job(job, &worker.id, &backend).await;
+            let outcome = derive.run_job(job, &worker.id, &backend).await;
             if backend.health().is_err() {
                 pause.cancel();
             }
@@ -102,9 +101,9 @@ async fn consume(
     };
     // Each connection to the queue has a name of its own, so that whatever an earlier one held is delivered again.
     let name = format!("{}-{}", worker.id, &random_id()[..8]);
-    registry
+    derive
         .catalog
-        .consume(&name, registry.settings.lease, wake.boxed(), pause.cancelled_owned(), handle)
+        .consume(&name, derive.lease, wake.boxed(), pause.cancelled_owned(), handle)
         .await
         .map_err(|error| error.to_string())
 }

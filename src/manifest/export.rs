@@ -7,90 +7,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
 
+use super::{Download, ManifestError, Result, Ties};
 use super::{File, Item, Manifest};
-use crate::convert::{Conversion, Globs, convert};
-use crate::error::{Error, Result};
+use crate::convert::{Conversion, convert};
 use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
-use crate::records::{Digest, Overflow, Recipe, Target, Warning};
+use crate::records::{Digest, Recipe, Warning};
 use crate::tensor::{Opaque, View};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Ties {
-    /// Every tied name is present, so that a strict load succeeds.
-    #[default]
-    Keep,
-    /// Only the first name of each tensor.
-    Drop,
-}
-
-/// Which weights to give, and how.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, utoipa::IntoParams, clap::Args)]
-#[serde(default, deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct Download {
-    /// The file format; safetensors by default. `original` is a single-file upload as it came.
-    #[arg(long, env = "STATEHOUSE_FORMAT")]
-    #[param(inline)]
-    pub format: Option<Format>,
-    /// Cast float tensors: fp16, bf16, fp32 or mixed16. `source` undoes a cast made at publish.
-    #[arg(long, env = "STATEHOUSE_DTYPE")]
-    #[param(inline)]
-    pub dtype: Option<Target>,
-    /// A glob of tensors to exempt from the cast. Repeats.
-    #[arg(long, env = "STATEHOUSE_KEEP")]
-    pub keep: Vec<String>,
-    /// What to do when a finite value would become infinite; by default, refuse.
-    #[arg(long, env = "STATEHOUSE_OVERFLOW")]
-    #[param(inline)]
-    pub overflow: Option<Overflow>,
-    /// Only tensors that match this glob, such as `encoder.*`. Repeats.
-    #[arg(long, env = "STATEHOUSE_INCLUDE")]
-    pub include: Vec<String>,
-    /// No tensors that match this glob. Repeats.
-    #[arg(long, env = "STATEHOUSE_EXCLUDE")]
-    pub exclude: Vec<String>,
-    /// Another group of the checkpoint, such as `ema` or `optimizer.state`.
-    #[arg(long, env = "STATEHOUSE_KEY")]
-    pub key: Option<String>,
-    /// `drop` writes tied tensors once.
-    #[arg(long, env = "STATEHOUSE_TIES")]
-    #[param(inline)]
-    pub ties: Option<Ties>,
-}
-
-impl Download {
-    pub fn is_original(&self) -> Result<bool> {
-        let untouched = self.dtype.is_none_or(|dtype| dtype == Target::Source)
-            && self.overflow.is_none()
-            && self.key.is_none()
-            && self.ties.is_none()
-            && self.keep.is_empty()
-            && self.include.is_empty()
-            && self.exclude.is_empty();
-        match self.format == Some(Format::Original) {
-            true if !untouched => {
-                Err(Error::Invalid("`format=original` is the file as it came, and takes no other parameter".into()))
-            }
-            original => Ok(original),
-        }
-    }
-
-    /// The cast that is asked for. What is left unsaid comes from the version's own cast, if the target is the same.
-    pub fn recipe(&self, own: Option<&Recipe>) -> Result<Option<Recipe>> {
-        let own = own.filter(|own| self.dtype.is_none_or(|dtype| dtype == own.dtype));
-        match self.dtype.or(own.map(|own| own.dtype)).filter(|&dtype| dtype != Target::Source) {
-            None if self.keep.is_empty() && self.overflow.is_none() => Ok(None),
-            None => Err(Error::Invalid("`keep` and `overflow` modify a cast, so they need a `dtype`".into())),
-            Some(dtype) => {
-                let keep = own.filter(|_| self.keep.is_empty()).map_or(&self.keep, |own| &own.keep).clone();
-                Ok(Some(Recipe::new(dtype, keep, self.overflow.or(own.map(|own| own.overflow)).unwrap_or_default())))
-            }
-        }
-    }
-}
 
 /// The tensors of a download, before they are laid out.
 pub struct Selected {
@@ -107,13 +30,9 @@ impl Selected {
         let group = download.key.as_ref().map(|key| manifest.group(key)).transpose()?;
         let weights = group.as_ref().unwrap_or(&manifest.weights);
         let format = download.format.unwrap_or_default();
-        let wanted = Globs::filter(
-            &download.include,
-            &download.exclude,
-            weights.entries.iter().map(|weight| weight.name.as_str()),
-        )?;
+        let wanted = download.names.wanted(weights.entries.iter().map(|weight| weight.name.as_str()))?;
         if !wanted.contains(&true) {
-            return Err(Error::NothingSelected);
+            return Err(ManifestError::NothingSelected);
         }
         let cast =
             recipe.map(|recipe| manifest.plan_cast(weights, recipe, &wanted, false)).transpose()?.unwrap_or_default();
@@ -183,7 +102,9 @@ impl Selected {
 
     /// Splits the tensors, in order, into downloads of about `size` bytes at most.
     pub fn shards(&self, size: u64) -> Vec<Self> {
-        let (mut shards, mut filled, mut indices) = (Vec::<Self>::new(), 0, HashMap::new());
+        let mut shards = Vec::<Self>::new();
+        let mut filled = 0;
+        let mut indices = HashMap::new();
         for (name, index) in &self.contents.names {
             let tensor = &self.contents.tensors[*index];
             if shards.is_empty() || filled + tensor.len > size {
@@ -195,7 +116,8 @@ impl Selected {
                     sources: Vec::new(),
                     warnings: Vec::new(),
                 });
-                (filled, indices) = (0, HashMap::new());
+                filled = 0;
+                indices.clear();
             }
             let shard = shards.last_mut().expect("one was just added");
             let local = *indices.entry(*index).or_insert_with(|| {
@@ -279,11 +201,13 @@ impl Plan {
 
     /// What makes up a range of the download.
     pub fn outputs(&self, range: Range<u64>) -> Vec<Output> {
-        let (mut outputs, mut position) = (Vec::new(), 0);
+        let mut outputs = Vec::new();
+        let mut position = 0;
         for piece in &self.pieces {
             let (count, width) = piece.measure();
             let within = |at: u64| at.saturating_sub(position).min(count * width);
-            let (mut start, end) = (within(range.start), within(range.end));
+            let mut start = within(range.start);
+            let end = within(range.end);
             position += count * width;
             match piece {
                 _ if start == end => {}

@@ -7,21 +7,12 @@ use std::sync::Arc;
 use super::provenance::{Beside, bounded_json, provenance};
 use super::scan::{Scans, Spooled, cut, scan};
 use super::{Item, Manifest, Scores, config};
+use super::{ManifestError, Reading, Result};
 use crate::cpu;
-use crate::error::{Error, Result};
 use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, limits};
 use crate::normalize::{self, Flattened, Naming, Selection};
 use crate::records::{Digest, FileInfo, Normalization, Provenance, Summary, Warning, quoted};
-use crate::registry::Stopwatch;
 use crate::tensor::{Opaque, Value, View};
-
-/// How to read an upload.
-#[derive(Debug, Clone, Default)]
-pub struct Reading {
-    pub weights: Option<String>,
-    pub key: Option<String>,
-    pub naming: Naming,
-}
 
 pub struct Inspection {
     pub manifest: Manifest,
@@ -50,12 +41,13 @@ struct Structure {
     format: String,
 }
 
+/// `on_stage` is told the name of each stage as it ends.
 pub async fn inspect(
     upload: Upload,
     reading: Reading,
     spool: PathBuf,
     scans: Arc<Scans>,
-    stopwatch: &mut Stopwatch,
+    mut on_stage: impl FnMut(&'static str),
 ) -> Result<Inspection> {
     let files = upload
         .files
@@ -65,7 +57,7 @@ pub async fn inspect(
     let Structure { outline, scores, provenance, storages, chunks, format } =
         cpu::run(move || structure(&upload, reading, &spool)).await?;
     let Outline { mut manifest, views, stripped, mut warnings } = outline;
-    stopwatch.lap("parse");
+    on_stage("parse");
     let chunks = scan(&storages, views, chunks, scans, &mut manifest).await?;
     let summarize = move || {
         let broken = quoted(manifest.non_finite());
@@ -86,13 +78,15 @@ pub async fn inspect(
         Inspection { manifest, summary, scores, chunks, regions }
     };
     let inspection = cpu::run(summarize).await;
-    stopwatch.lap("scan");
+    on_stage("scan");
     Ok(inspection)
 }
 
 fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Result<Structure> {
+    let naming = reading.naming()?;
     let limit = limits::expansion(upload.size());
-    let opened = normalize::open(upload, reading.weights.as_deref(), &Scratch::new(spool, limit)?)?;
+    let opened =
+        normalize::open(upload, reading.weights.as_deref(), &Scratch::new(spool, limit).map_err(ReadError::Spool)?)?;
     let checkpoint = &opened.checkpoint;
     let flat = Flattened::of(&checkpoint.root)?;
     let selection = normalize::select(checkpoint, &flat, reading.key.as_deref())?;
@@ -100,7 +94,7 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     let scores = Scores::of(upload, &opened, &beside, selection.key.as_deref())?;
     let provenance = provenance(checkpoint, &beside, &flat, &selection);
 
-    let mut outline = outline(checkpoint, &flat, selection, reading.naming, limit)?;
+    let mut outline = outline(checkpoint, &flat, selection, naming, limit)?;
     let Outline { manifest, views, warnings, .. } = &mut outline;
     warnings.extend(config::check_layers(upload, &checkpoint.name, &manifest.weights)?);
     warnings.extend(scores.warnings());
@@ -144,7 +138,7 @@ pub(super) fn outline(
     let stored = checkpoint.storages.iter().map(|storage| storage.region.len()).sum::<u64>();
     // Tied names cost nothing to store, but each is written out in most downloads.
     if distinct.max(stored).max(listed / 8) > limit {
-        return Err(Error::Read(ReadError::Limit {
+        return Err(ManifestError::Read(ReadError::Limit {
             what: "the expansion of the file by zero strides or shared storages, in bytes,",
             limit,
         }));

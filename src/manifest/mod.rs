@@ -1,10 +1,13 @@
 //! A manifest says how to rebuild each uploaded file, and each tensor as a view on a storage. It is immutable, and
 //! freezes every choice made at publish, so better heuristics never change an old version.
 
+mod bases;
 mod config;
+mod error;
 mod export;
+mod forecast;
 mod inspect;
-mod preview;
+mod options;
 mod provenance;
 mod scan;
 mod scores;
@@ -13,9 +16,13 @@ mod weights;
 use std::collections::BTreeMap;
 use std::io;
 
-pub use export::{Download, Output, Plan, Selected};
-pub use inspect::{Inspection, Reading, inspect};
-pub use preview::{Foreseen, Preview};
+pub use bases::Bases;
+pub use error::ManifestError;
+use error::Result;
+pub use export::{Output, Plan, Selected};
+pub use forecast::{ChunkForecast, ForecastChunk};
+pub use inspect::{Inspection, inspect};
+pub use options::{Casting, Download, NameFilter, Reading, Ties, flag};
 pub use scan::{Scanned, Scans, Spooled};
 pub use scores::Scores;
 use serde::{Deserialize, Serialize};

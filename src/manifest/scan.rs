@@ -32,7 +32,8 @@ impl Spooled {
     }
 
     pub fn read(&self) -> io::Result<Buffer> {
-        let (mut bytes, mut position) = (Buffer::dirty(self.len() as usize), 0);
+        let mut bytes = Buffer::dirty(self.len() as usize);
+        let mut position = 0;
         for piece in &self.pieces {
             piece.read_at(0, &mut bytes[position..][..piece.len() as usize])?;
             position += piece.len() as usize;
@@ -115,7 +116,9 @@ pub(super) fn cut(
             inside.filter_map(|(id, storage)| Some((storage.region.offset_in(&file.region)?, id))).collect();
         inside.sort_unstable();
         let gaps = manifest.storages.len() as u32;
-        let (mut extents, mut position, mut gap_bytes) = (Vec::new(), 0, 0);
+        let mut extents = Vec::new();
+        let mut position = 0;
+        let mut gap_bytes = 0;
         for (offset, id) in inside.into_iter().map(|(offset, id)| (offset, Some(id))).chain([(file.region.len(), None)])
         {
             if offset < position {
@@ -128,7 +131,8 @@ pub(super) fn cut(
                 }
                 let len = (offset - position).min(BLOCK - gap_bytes % BLOCK);
                 chunks.last_mut().expect("one was just added").pieces.push(file.region.after(position).first(len));
-                (position, gap_bytes) = (position + len, gap_bytes + len);
+                position += len;
+                gap_bytes += len;
             }
             if let Some(id) = id {
                 needed[id] = true;
@@ -182,7 +186,8 @@ pub(super) async fn scan(
         .map(|(dtype, chunk)| Work::Chunk(chunk, dtype))
         .collect();
     for (index, view) in views.iter().enumerate().filter(|(_, view)| !shares_pass(view)) {
-        let (shared, region) = (Arc::new(view.clone()), &storages[view.storage as usize].region);
+        let shared = Arc::new(view.clone());
+        let region = &storages[view.storage as usize].region;
         work.extend(
             steps(view.numel(), view.step())
                 .map(|elements| Work::Values(index, shared.clone(), region.clone(), elements)),

@@ -120,8 +120,10 @@ impl Manifest {
     }
 
     pub fn weights_info(&self) -> WeightsInfo {
-        let (mut dtypes, mut opaque, mut counted, mut parameters) =
-            (BTreeMap::new(), BTreeMap::new(), HashSet::new(), 0);
+        let mut dtypes = BTreeMap::new();
+        let mut opaque = BTreeMap::new();
+        let mut counted = HashSet::new();
+        let mut parameters = 0;
         let mut entries: Vec<&Weight> = self.weights.entries.iter().collect();
         entries.sort_by_key(|weight| &weight.name);
         let mut hasher = blake3::Hasher::new();
@@ -146,7 +148,8 @@ impl Manifest {
                 }
             }
         }
-        let (key, tensors) = (self.weights.key.clone(), dtypes.values().sum());
+        let key = self.weights.key.clone();
+        let tensors = dtypes.values().sum();
         WeightsInfo { key, tensors, parameters, dtypes, digest: Digest(hasher.finalize().into()), opaque }
     }
 

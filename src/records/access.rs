@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Time;
+use super::{Time, TokenId};
 
 /// Each scope includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
@@ -22,7 +22,8 @@ impl Scope {
 
 #[derive(Debug, Clone, Serialize, ToSchema)]
 pub struct Token {
-    pub id: i64,
+    #[schema(value_type = i64)]
+    pub id: TokenId,
     pub name: String,
     pub scope: Scope,
     /// Globs of the models that it reaches; empty for all.

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Warning;
+use super::{JobId, Warning};
 use crate::tensor::{Dtype, Real};
 
 /// The type to cast to. `mixed16` is fp16 with normalization layers left as they are.
@@ -113,7 +113,8 @@ pub struct CastInfo {
     /// Where it ran; null until it has.
     pub device: Option<String>,
     /// The job, whose report says what the cast lost.
-    pub job: Option<i64>,
+    #[schema(value_type = Option<i64>)]
+    pub job: Option<JobId>,
 }
 
 impl CastInfo {

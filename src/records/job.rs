@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{CastReport, HolderId, ModelName, Recipe, Reference, Time, VersionRef};
+use super::{CastReport, HolderId, JobId, ModelName, Recipe, Reference, Time, VersionRef};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -34,7 +34,8 @@ pub enum Purpose {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Job {
-    pub id: i64,
+    #[schema(value_type = i64)]
+    pub id: JobId,
     pub model: ModelName,
     pub version: i64,
     pub status: JobStatus,

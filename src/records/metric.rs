@@ -43,3 +43,11 @@ pub fn goal_of(name: &str) -> Goal {
             .any(|word| LOWER.split_whitespace().any(|lower| lower == word));
     if is_lower { Goal::Min } else { Goal::Max }
 }
+
+/// A version's value of some metric.
+#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
+pub struct Point {
+    pub version: i64,
+    pub step: Option<i64>,
+    pub value: Real,
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Goal, Label, ModelName, Time};
+use super::{Goal, Label, ModelName, Time, goal_of};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Model {
@@ -33,6 +33,14 @@ pub struct ModelSettings {
     #[schema(value_type = BTreeMap<String, Goal>)]
     pub goals: BTreeMap<Label, Goal>,
     pub retention: Option<Retention>,
+}
+
+impl ModelSettings {
+    /// The goal that is set for a metric, or else the one that its name suggests.
+    pub fn goal(&self, metric: &str) -> Goal {
+        let set = self.goals.iter().find(|(name, _)| name.as_str() == metric);
+        set.map_or_else(|| goal_of(metric), |(_, goal)| *goal)
+    }
 }
 
 /// Which versions a collection keeps. Aliased ones, the latest, and those with a running job always stay.

@@ -188,3 +188,15 @@ parsed_from_text!(VersionRef, Sort);
 pub fn split_path(path: &str) -> (&str, &str) {
     path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
 }
+
+/// A relative path that is safe to write on any client.
+pub fn check_file_name(name: &str) -> Result<(), String> {
+    let is_plain =
+        |segment: &str| !matches!(segment, "" | "." | "..") && !segment.contains(|c: char| c.is_control() || c == '\\');
+    match name.len() <= 1024 && name.split('/').all(is_plain) {
+        true => Ok(()),
+        false => Err(format!(
+            "{name:?} is not a file name: use a relative path of up to 1024 bytes, without `..`, `\\` or control characters"
+        )),
+    }
+}

@@ -11,12 +11,6 @@ use serde::{Deserialize, Serialize};
 #[schema(value_type = String, format = DateTime)]
 pub struct Time(pub i64);
 
-impl Time {
-    pub fn now() -> Self {
-        SystemTime::now().into()
-    }
-}
-
 impl From<SystemTime> for Time {
     fn from(time: SystemTime) -> Self {
         Self(0) + time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()

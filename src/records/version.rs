@@ -61,14 +61,16 @@ pub struct Version {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<Job>,
     #[serde(skip)]
-    pub keys: Keys,
+    pub ids: VersionIds,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Keys {
-    pub id: VersionId,
+pub struct VersionIds {
+    pub version: VersionId,
     pub model: ModelId,
+    /// What was uploaded.
     pub source: HolderId,
+    /// What a plain download gives: the same, unless the version was cast.
     pub weights: HolderId,
 }
 

@@ -11,12 +11,12 @@ use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::*;
 
-use super::{Collection, Intake, Labels, Options, Publish, Registry, Settings, Spool};
+use super::{Draft, Labels, Options, Publish, Registry, Settings, Spool};
 use crate::catalog::Catalog;
-use crate::chunks::Store;
+use crate::chunks::{Bucket, Collected, Collection};
 use crate::convert::{Backend, Conversion, convert};
 use crate::formats::write::Format;
-use crate::manifest::Download;
+use crate::manifest::{Casting, Download};
 use crate::records::{Filter, JobStatus, Status, Target, Version};
 use crate::tensor::Dtype;
 use crate::testing::{safetensors, weights};
@@ -73,7 +73,8 @@ impl ObjectStore for Shared {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        let (faulty, listing) = (self.0.clone(), self.0.inner.list(prefix));
+        let faulty = self.0.clone();
+        let listing = self.0.inner.list(prefix);
         stream::once(async move { faulty.attempt(async { Ok(listing) }).await }).try_flatten().boxed()
     }
 
@@ -93,17 +94,18 @@ struct Fixture {
     faulty: Arc<Faulty>,
     /// What was acknowledged and not deleted, with the tensors that it holds.
     promised: Vec<(Version, Tensors)>,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Fixture {
     async fn new(after_the_fact: bool) -> Self {
-        let (folder, faulty) = (tempfile::tempdir().unwrap(), Arc::new(Faulty { after_the_fact, ..Faulty::default() }));
+        let folder = tempfile::tempdir().unwrap();
+        let faulty = Arc::new(Faulty { after_the_fact, ..Faulty::default() });
         let catalog = Catalog::sqlite(&folder.path().join("catalog.db")).await.unwrap();
         let settings =
             Settings { spool: folder.path().into(), lease: Duration::from_secs(30), job_wait: Duration::ZERO };
-        let registry = Registry::open(catalog, Store::new(Arc::new(Shared(faulty.clone()))), settings).await.unwrap();
-        Self { registry, faulty, promised: Vec::new(), _folder: folder }
+        let registry = Registry::open(catalog, Bucket::new(Arc::new(Shared(faulty.clone()))), settings).await.unwrap();
+        Self { registry, faulty, promised: Vec::new(), folder }
     }
 
     /// Two tensors that drift with the generation, and so become deltas, beside a large one that is new each time.
@@ -121,27 +123,27 @@ impl Fixture {
             idempotency_key: None,
             actor: "test".into(),
         };
-        let spooling = Spool::new(self.registry.settings.spool.clone(), u64::MAX, None, 1).admit(None).unwrap();
-        let mut intake = Intake::new(&self.registry, &publish, spooling);
-        intake.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors)))])).await.unwrap();
-        let version = self.registry.publish(intake, &mut Default::default()).await.ok()?.version;
+        let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1).admit(None).unwrap();
+        let mut draft = Draft::new(&self.registry.ingest, &publish, spooling);
+        draft.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors)))])).await.unwrap();
+        let version = self.registry.ingest.publish(draft, &mut Default::default()).await.ok()?.version;
         self.promised.push((version.clone(), tensors));
         Some(version)
     }
 
     async fn delete(&mut self, version: &Version) {
-        self.registry.delete_version(&version.at(), "test").await.unwrap();
+        self.registry.models.delete_version(&version.at(), "test").await.unwrap();
         self.promised.retain(|(kept, _)| kept.version != version.version);
     }
 
-    async fn collect(&self) -> crate::error::Result<super::Collected> {
-        self.registry.collect(&Collection { grace: Duration::ZERO, dry_run: false, sweep: true }, "test").await
+    async fn collect(&self) -> super::Result<Collected> {
+        self.registry.maintain.collect(&Collection { grace: Duration::ZERO, dry_run: false, sweep: true }, "test").await
     }
 
     async fn download(&self, version: &Version, download: Download) -> Vec<u8> {
-        let prepared = self.registry.prepare(version, &download).await.unwrap();
+        let prepared = self.registry.export.prepare(version, &download).await.unwrap();
         let whole = 0..prepared.plan.len;
-        self.registry.stream(prepared, whole).await.unwrap().try_collect::<Vec<_>>().await.unwrap().concat()
+        self.registry.export.stream(prepared, whole).await.unwrap().try_collect::<Vec<_>>().await.unwrap().concat()
     }
 
     /// Arms the fault, and says afterwards whether it was reached.
@@ -155,6 +157,7 @@ impl Fixture {
     async fn audit(mut self) {
         let listed = self
             .registry
+            .models
             .versions(&"m".parse().unwrap(), &Filter::default(), &"version".parse().unwrap(), None, 100)
             .await
             .unwrap();
@@ -162,10 +165,8 @@ impl Fixture {
         for _ in 0..2 {
             for (version, (_, tensors)) in listed.iter().zip(&self.promised) {
                 assert_eq!(version.status, Status::Ready);
-                let (mut values, is_cast) = (
-                    tensors.iter().flat_map(|(_, bytes)| bytes.clone()).collect::<Vec<u8>>(),
-                    version.summary.normalization.cast.is_some(),
-                );
+                let mut values = tensors.iter().flat_map(|(_, bytes)| bytes.clone()).collect::<Vec<u8>>();
+                let is_cast = version.summary.normalization.cast.is_some();
                 if is_cast {
                     values = convert(Dtype::F32, Conversion { to: Dtype::F16, clamp: false }, &values);
                 } else {
@@ -177,15 +178,15 @@ impl Fixture {
                 }
                 assert!(self.download(version, Download::default()).await.ends_with(&values));
             }
-            assert!(self.registry.fsck().await.unwrap().ok);
+            assert!(self.registry.maintain.fsck().await.unwrap().ok);
             self.collect().await.unwrap();
         }
         for version in &listed {
             self.delete(version).await;
         }
         self.collect().await.unwrap();
-        assert_eq!(self.registry.store.list().count().await, 0);
-        assert_eq!(self.registry.catalog.read().await.unwrap().totals().await.unwrap().chunks, 0);
+        assert_eq!(self.faulty.inner.list(Some(&"packs".into())).count().await, 0);
+        assert_eq!(self.registry.maintain.totals().await.unwrap().chunks, 0);
     }
 }
 
@@ -220,20 +221,21 @@ async fn a_publish_is_whole_or_absent_whichever_operation_fails() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cast_succeeds_at_its_next_attempt_whichever_operation_fails() {
     at_every_operation(4, async |fixture, operation| {
-        let (backend, mut reached) = (Arc::new(Backend::Native), false);
+        let backend = Arc::new(Backend::Native);
+        let mut reached = false;
         for generation in 0..2 {
             let options = Options {
-                dtype: Some(Target::Fp16),
+                casting: Casting { dtype: Some(Target::Fp16), ..Casting::default() },
                 keep_original: Some(false),
                 wait: Some(false),
                 ..Options::default()
             };
             let job = fixture.publish(generation, options).await.unwrap().job.unwrap().id;
             let was_reached = fixture.arm(if generation == 1 { operation } else { i64::MAX });
-            fixture.registry.run_job(job, "worker", &backend).await.unwrap();
+            fixture.registry.derive.run_job(job, "worker", &backend).await.unwrap();
             reached = was_reached();
-            fixture.registry.run_job(job, "worker", &backend).await.unwrap();
-            assert_eq!(fixture.registry.job(job).await.unwrap().status, JobStatus::Succeeded);
+            fixture.registry.derive.run_job(job, "worker", &backend).await.unwrap();
+            assert_eq!(fixture.registry.derive.job(job).await.unwrap().status, JobStatus::Succeeded);
         }
         reached
     })

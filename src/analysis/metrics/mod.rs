@@ -12,4 +12,4 @@ pub mod text;
 
 pub use log::{Log, LogError};
 pub use meter::{Meter, MeterSummary};
-pub use summary::{ModelMetrics, Point, Series, VersionMetrics};
+pub use summary::{ModelMetrics, Series, VersionMetrics};

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::MeterSummary;
 use crate::analysis::WeightHealth;
-use crate::records::{Goal, ModelName};
+use crate::records::{Goal, ModelName, Point};
 use crate::tensor::Real;
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -36,11 +36,4 @@ pub struct Series {
     pub best: Option<Point>,
     pub latest: Point,
     pub series: Vec<Point>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
-pub struct Point {
-    pub version: i64,
-    pub step: Option<i64>,
-    pub value: Real,
 }

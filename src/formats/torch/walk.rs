@@ -27,11 +27,14 @@ pub(in crate::formats) struct ZipWalk {
 impl ZipWalk {
     pub fn begin(start: &Region, reading: &mut Reading) -> Option<(Value, Self)> {
         let (name, data) = first_entry(&start.head(WINDOW).ok()?)?;
-        let (folder, pickle) = (name.strip_suffix("data.pkl")?, Pickle::parse(&start.after(data)).ok()?);
-        let (mut storages, mut awaited) = (HashMap::new(), HashMap::new());
+        let folder = name.strip_suffix("data.pkl")?;
+        let pickle = Pickle::parse(&start.after(data)).ok()?;
+        let mut storages = HashMap::new();
+        let mut awaited = HashMap::new();
         for id in StorageId::all(&pickle) {
             if let Entry::Vacant(new) = storages.entry(id.key) {
-                let (name, len) = (format!("{folder}data/{}", new.key()), id.count.saturating_mul(id.width));
+                let name = format!("{folder}data/{}", new.key());
+                let len = id.count.saturating_mul(id.width);
                 let index = reading.storage(&name, start.endless().slice(0, len, &name).ok()?).ok()?;
                 awaited.insert(name, (*new.insert(index), len));
             }
@@ -56,7 +59,9 @@ impl ZipWalk {
 fn first_entry(window: &[u8]) -> Option<(String, u64)> {
     let at = window.windows(4).position(|bytes| bytes == b"PK\x03\x04")?;
     let field = |offset: usize| Some(usize::from(u16::from_le_bytes(*window.get(at + offset..)?.first_chunk()?)));
-    let (method, name_len, extra_len) = (field(8)?, field(26)?, field(28)?);
+    let method = field(8)?;
+    let name_len = field(26)?;
+    let extra_len = field(28)?;
     let name = String::from_utf8_lossy(window.get(at + 30..at + 30 + name_len)?).into();
     (method == 0).then_some((name, (at + 30 + name_len + extra_len) as u64))
 }

@@ -9,10 +9,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::App;
-use super::extract::{JsonBody, NoQuery, Page, Paging, Query, Route, Window};
+use super::extract::{JsonBody, Route};
+use super::paging::{Page, Paging};
 use super::problem::Answer;
+use super::query::RawQuery;
+use super::query::{NoQuery, Query};
+use crate::chunks::{Checked, Collected, Collection};
+use crate::manifest::flag;
 use crate::records::{AuditEntry, ModelName, Token};
-use crate::registry::{Checked, Collected, Collection, NewToken, flag};
+use crate::registry::NewToken;
 
 #[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
@@ -39,6 +44,7 @@ pub async fn collect(
     let grace = options.grace.map_or(app.trash_grace, |seconds| Duration::from_secs(seconds.into()));
     Ok(Json(
         app.registry
+            .maintain
             .collect(&Collection { grace, dry_run: options.dry_run, sweep: options.sweep }, route.actor())
             .await?,
     ))
@@ -48,7 +54,7 @@ pub async fn collect(
 #[utoipa::path(post, path = "/v1/fsck", tag = "admin", responses((status = 200, description = "What was found.", body = Checked)))]
 pub async fn fsck(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Checked>> {
     route.caller.require_operator()?;
-    Ok(Json(app.registry.fsck().await?))
+    Ok(Json(app.registry.maintain.fsck().await?))
 }
 
 /// List tokens
@@ -59,8 +65,8 @@ pub async fn list_tokens(
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Token>>> {
     route.caller.require_operator()?;
-    let window = Window::new(paging.limit, paging.cursor, 100)?;
-    Ok(Json(window.counted(app.registry.catalog.read().await?.tokens().await?.into_iter().skip(window.skip()))))
+    let window = paging.window(100)?;
+    Ok(Json(window.counted(app.registry.access.tokens().await?.into_iter().skip(window.skip()))))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -82,14 +88,14 @@ pub async fn create_token(
     JsonBody(new): JsonBody<NewToken>,
 ) -> Answer<(StatusCode, Json<CreatedToken>)> {
     route.caller.require_operator()?;
-    if !app.access.auth {
+    if !app.admission.auth {
         return Err(super::Problem::new(
             403,
             "forbidden",
             "this server is open; make the first token with `statehouse token create`",
         ));
     }
-    let (details, token) = app.registry.create_token(new, route.actor()).await?;
+    let (details, token) = app.registry.access.create_token(new, route.actor()).await?;
     Ok((StatusCode::CREATED, Json(CreatedToken { token, details })))
 }
 
@@ -97,7 +103,7 @@ pub async fn create_token(
 #[utoipa::path(delete, path = "/v1/tokens/{id}", tag = "admin", responses((status = 204, description = "Revoked.")))]
 pub async fn revoke_token(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
     route.caller.require_operator()?;
-    app.registry.revoke_token(route.get("id")?, route.actor()).await?;
+    app.registry.access.revoke_token(route.get("id")?, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -108,28 +114,14 @@ pub struct AuditListing {
     /// Only what was done to this model.
     #[param(value_type = Option<String>)]
     model: Option<ModelName>,
-    /// The most items to give; 100 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List who published, moved or deleted what, newest first
-#[utoipa::path(get, path = "/v1/audit", tag = "admin", params(AuditListing), responses((status = 200, description = "A page of entries.", body = Page<AuditEntry>)))]
-pub async fn audit_log(
-    State(app): State<App>,
-    route: Route,
-    Query(listing): Query<AuditListing>,
-) -> Answer<Json<Page<AuditEntry>>> {
+#[utoipa::path(get, path = "/v1/audit", tag = "admin", params(AuditListing, Paging), responses((status = 200, description = "A page of entries.", body = Page<AuditEntry>)))]
+pub async fn audit_log(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<AuditEntry>>> {
     route.caller.require_operator()?;
-    let window = Window::new(listing.limit, listing.cursor, 100)?;
-    let entries = app
-        .registry
-        .catalog
-        .read()
-        .await?
-        .audit_log(listing.model.as_ref(), window.cursor.unwrap_or(i64::MAX), window.limit + 1)
-        .await?;
+    let window = query.group::<Paging>()?.window(100)?;
+    let listing: AuditListing = query.last_group()?;
+    let entries = app.registry.access.audit_log(listing.model.as_ref(), window.before(), window.limit + 1).await?;
     Ok(Json(window.keyed(entries, |entry| entry.id)))
 }

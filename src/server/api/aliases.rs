@@ -5,11 +5,12 @@ use axum::extract::State;
 use axum::http::StatusCode;
 
 use super::App;
-use super::extract::{JsonBody, NoQuery, Page, Paging, Query, Route, Window};
+use super::extract::{JsonBody, Route};
+use super::paging::{Page, Paging};
 use super::problem::Answer;
-use crate::error::Error;
+use super::query::{NoQuery, Query};
 use crate::records::{AliasMove, Cause, Gate, Reference, Scope, VersionRef};
-use crate::registry::{Alias, AliasRequest};
+use crate::registry::{Alias, AliasRequest, Error, LookupError};
 
 /// List a model's aliases
 #[utoipa::path(get, path = "/v1/models/{model}/aliases", tag = "aliases", params(Paging),
@@ -19,7 +20,8 @@ pub async fn list_aliases(
     route: Route,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Alias>>> {
-    let (window, model) = (Window::new(paging.limit, paging.cursor, 1000)?, app.registry.model(&route.model()?).await?);
+    let window = paging.window(1000)?;
+    let model = app.registry.models.model(&route.model()?).await?;
     let aliases = model.aliases.into_iter().map(|(alias, version)| Alias { model: model.name.clone(), alias, version });
     Ok(Json(window.counted(aliases.skip(window.skip()))))
 }
@@ -27,7 +29,8 @@ pub async fn list_aliases(
 /// Get an alias
 #[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}", tag = "aliases", responses((status = 200, description = "The alias.", body = Alias)))]
 pub async fn get_alias(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Alias>> {
-    let version = app.registry.version(&VersionRef::new(&route.model()?, Reference::Alias(route.alias()?))).await?;
+    let version =
+        app.registry.models.version(&VersionRef::new(&route.model()?, Reference::Alias(route.alias()?))).await?;
     Ok(Json(Alias { model: version.model, alias: route.alias()?.into(), version: version.version }))
 }
 
@@ -42,7 +45,9 @@ pub async fn move_alias(
     _: NoQuery,
     JsonBody(request): JsonBody<AliasRequest>,
 ) -> Answer<Json<Alias>> {
-    Ok(Json(app.registry.move_alias(&route.model()?, &route.alias()?, request, Cause::Move, route.actor()).await?))
+    Ok(Json(
+        app.registry.promote.move_alias(&route.model()?, &route.alias()?, request, Cause::Move, route.actor()).await?,
+    ))
 }
 
 /// Undo an alias's last move
@@ -56,20 +61,27 @@ pub async fn roll_back_alias(
     _: NoQuery,
     JsonBody(request): JsonBody<AliasRequest>,
 ) -> Answer<Json<Alias>> {
-    Ok(Json(app.registry.move_alias(&route.model()?, &route.alias()?, request, Cause::Rollback, route.actor()).await?))
+    Ok(Json(
+        app.registry
+            .promote
+            .move_alias(&route.model()?, &route.alias()?, request, Cause::Rollback, route.actor())
+            .await?,
+    ))
 }
 
 /// Delete an alias
 ///
-/// Its gate stays. A gate compares with the alias's holder, so deleting a gated alias takes the admin scope.
+/// Its gate stays. A gate compares with the alias's current version, so deleting a gated alias takes the admin scope.
 #[utoipa::path(delete, path = "/v1/models/{model}/aliases/{alias}", tag = "aliases", responses((status = 204, description = "Deleted.")))]
 pub async fn delete_alias(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
-    let (model, alias) = (route.model()?, route.alias()?);
-    match app.registry.gate(&model, &alias).await {
-        Err(Error::NotFound { .. }) => {}
-        gate => gate.and_then(|_| route.caller.require(Scope::Admin))?,
+    let model = route.model()?;
+    let alias = route.alias()?;
+    match app.registry.promote.gate(&model, &alias).await {
+        Err(Error::Lookup(LookupError::NotFound { .. })) => {}
+        Err(error) => return Err(error.into()),
+        Ok(_) => route.caller.require(Scope::Admin)?,
     }
-    app.registry.delete_alias(&model, &alias, route.actor()).await?;
+    app.registry.promote.delete_alias(&model, &alias, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -81,17 +93,11 @@ pub async fn alias_history(
     route: Route,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<AliasMove>>> {
-    let (window, alias) = (Window::new(paging.limit, paging.cursor, 100)?, route.alias()?);
-    let model = app.registry.model_id(&route.model()?).await?;
-    let moves = app
-        .registry
-        .catalog
-        .read()
-        .await?
-        .alias_history(model, &alias, window.cursor.unwrap_or(i64::MAX), window.limit + 1)
-        .await?;
+    let window = paging.window(100)?;
+    let alias = route.alias()?;
+    let moves = app.registry.promote.history(&route.model()?, &alias, window.before(), window.limit + 1).await?;
     if moves.is_empty() && window.cursor.is_none() {
-        return Err(Error::NotFound { what: "alias", name: alias.into() }.into());
+        return Err(Error::not_found("alias", alias).into());
     }
     Ok(Json(window.keyed(moves, |entry| entry.id)))
 }
@@ -99,7 +105,7 @@ pub async fn alias_history(
 /// Get an alias's gate
 #[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases", responses((status = 200, description = "The gate.", body = Gate)))]
 pub async fn get_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Gate>> {
-    Ok(Json(app.registry.gate(&route.model()?, &route.alias()?).await?))
+    Ok(Json(app.registry.promote.gate(&route.model()?, &route.alias()?).await?))
 }
 
 /// Set an alias's gate
@@ -118,7 +124,7 @@ pub async fn set_gate(
     if !gate.finite && !gate.same_shapes && gate.metrics.is_empty() {
         return Err(Error::Invalid("this gate checks nothing; set `finite`, `same_shapes` or `metrics`".into()).into());
     }
-    app.registry.set_gate(&route.model()?, &route.alias()?, Some(&gate), route.actor()).await?;
+    app.registry.promote.set_gate(&route.model()?, &route.alias()?, Some(&gate), route.actor()).await?;
     Ok(Json(gate))
 }
 
@@ -128,6 +134,6 @@ pub async fn set_gate(
 #[utoipa::path(delete, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases", responses((status = 204, description = "Removed.")))]
 pub async fn delete_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
     route.caller.require(Scope::Admin)?;
-    app.registry.set_gate(&route.model()?, &route.alias()?, None, route.actor()).await?;
+    app.registry.promote.set_gate(&route.model()?, &route.alias()?, None, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -10,12 +10,17 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::App;
 use super::body::small_body;
-use super::extract::{NoQuery, Page, Query, Route, Window};
+use super::extract::Route;
+use super::paging::Paging;
+use super::paging::{Page, Window};
 use super::problem::{Answer, Problem};
 use super::publish::idempotency_key;
+use super::query::RawQuery;
+use super::query::{NoQuery, Query};
 use crate::analysis::Style;
 use crate::analysis::diff::{self, Diff, Order, Scope};
 use crate::analysis::metrics::{self, ModelMetrics, VersionMetrics};
+use crate::manifest::NameFilter;
 use crate::records::{Label, Record, VersionRef};
 use crate::registry::Imported;
 
@@ -30,7 +35,6 @@ pub enum DiffFormat {
 }
 
 #[derive(Serialize, Deserialize, IntoParams, clap::Args)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct DiffQuery {
     /// The earlier version, as `model@ref`.
@@ -43,16 +47,10 @@ pub struct DiffQuery {
     #[arg(long, env = "STATEHOUSE_FORMAT")]
     #[param(inline)]
     pub format: Option<DiffFormat>,
-    /// Only tensors that match this glob. Repeats.
-    #[arg(long, env = "STATEHOUSE_INCLUDE")]
-    #[serde(default)]
-    #[param(required = false)]
-    include: Vec<String>,
-    /// No tensors that match this glob. Repeats.
-    #[arg(long, env = "STATEHOUSE_EXCLUDE")]
-    #[serde(default)]
-    #[param(required = false)]
-    exclude: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    #[param(ignore, value_type = ())]
+    names: NameFilter,
     /// Count a tensor as unchanged if no value moved by more than this.
     #[arg(long, env = "STATEHOUSE_TOLERANCE")]
     #[param(minimum = 0)]
@@ -87,10 +85,11 @@ fn styled<T: Serialize>(value: T, style: Option<Style>, render: fn(&T, Style) ->
 /// Compare two versions
 ///
 /// Across models, formats and dtypes, in f64. Equal chunks are never read, and the result is cached.
-#[utoipa::path(get, path = "/v1/diff", tag = "analysis", params(DiffQuery), responses(
+#[utoipa::path(get, path = "/v1/diff", tag = "analysis", params(DiffQuery, NameFilter), responses(
     (status = 200, description = "The differences.", content((Diff = "application/json"), (String = "text/plain"), (String = "text/markdown")))))]
-pub async fn diff(State(app): State<App>, route: Route, Query(query): Query<DiffQuery>) -> Answer<Response> {
-    let DiffQuery { from, to, format, include, exclude, tolerance, sort, depth, limit, cursor } = query;
+pub async fn diff(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Response> {
+    let NameFilter { include, exclude } = query.group()?;
+    let DiffQuery { from, to, format, tolerance, sort, depth, limit, cursor, .. } = query.last_group()?;
     [&from, &to].into_iter().try_for_each(|at| route.caller.reach(&at.model))?;
     if tolerance.is_some_and(|tolerance| tolerance.is_nan() || tolerance < 0.0) {
         return Err(Problem::invalid("parameter `tolerance` must be zero or more"));
@@ -102,7 +101,9 @@ pub async fn diff(State(app): State<App>, route: Route, Query(query): Query<Diff
     };
     let window = Window::new(limit, cursor, if style.is_some() { 30 } else { 1000 })?;
     let scope = Scope { include, exclude, tolerance, order: sort.unwrap_or_default(), depth: depth.map(usize::from) };
-    let diff = app.registry.diff(&from, &to, scope).await?;
+    let from = app.registry.models.version(&from).await?;
+    let to = app.registry.models.version(&to).await?;
+    let diff = app.registry.export.diff(&from, &to, scope).await?;
     let Page { items: tensors, next, .. } = window.counted(diff.tensors.into_iter().skip(window.skip()));
     Ok(styled(Diff { tensors, next, ..diff }, style, diff::text::diff))
 }
@@ -130,10 +131,11 @@ pub async fn import_metrics(
             "send the log as the body itself, with `curl --data-binary @FILE`",
         ));
     }
-    let (at, key) = (route.at()?, idempotency_key(&headers)?);
+    let at = route.at()?;
+    let key = idempotency_key(&headers)?;
     // A large log is held in memory, so it counts as an upload.
     let _slot = body.size_hint().upper().is_none_or(|len| len > 1 << 20).then(|| app.spool.slot()).transpose()?;
-    Ok(Json(app.registry.import_metrics(&at, small_body(body, &app, MAX_LOG).await?, key).await?))
+    Ok(Json(app.registry.models.import_metrics(&at, small_body(body, &app, MAX_LOG).await?, key).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -143,32 +145,19 @@ pub struct RecordListing {
     /// Only this metric.
     #[param(value_type = Option<String>)]
     name: Option<Label>,
-    /// The most items to give; 1,000 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List a version's metric records
-#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/metrics", tag = "analysis", params(RecordListing),
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/metrics", tag = "analysis", params(RecordListing, Paging),
     responses((status = 200, description = "A page of records, in the order in which they came.", body = Page<Record>)))]
-pub async fn list_metrics(
-    State(app): State<App>,
-    route: Route,
-    Query(listing): Query<RecordListing>,
-) -> Answer<Json<Page<Record>>> {
-    let (window, version) =
-        (Window::new(listing.limit, listing.cursor, 1000)?, app.registry.version(&route.at()?).await?);
-    let records = app
-        .registry
-        .catalog
-        .read()
-        .await?
-        .records(version.keys.id, listing.name.as_ref(), window.cursor.unwrap_or(0), window.limit + 1)
-        .await?;
-    let Page { items, next, warnings } = window.keyed(records, |(id, _)| *id);
-    Ok(Json(Page { items: items.into_iter().map(|(_, record)| record).collect(), next, warnings }))
+pub async fn list_metrics(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Record>>> {
+    let window = query.group::<Paging>()?.window(1000)?;
+    let listing: RecordListing = query.last_group()?;
+    let version = app.registry.models.version(&route.at()?).await?;
+    let after = window.cursor.unwrap_or(0);
+    let records = app.registry.models.records(&version, listing.name.as_ref(), after, window.limit + 1).await?;
+    let Page { items, next, warnings } = window.keyed(records, |logged| logged.id);
+    Ok(Json(Page { items: items.into_iter().map(|logged| logged.record).collect(), next, warnings }))
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -208,7 +197,7 @@ pub async fn version_summary(
     route: Route,
     Query(query): Query<SummaryQuery>,
 ) -> Answer<Response> {
-    let mut summary = app.registry.version_metrics(&app.registry.version(&route.at()?).await?).await?;
+    let mut summary = app.registry.models.version_metrics(&app.registry.models.version(&route.at()?).await?).await?;
     summary.metrics.retain(|name, _| query.name.as_ref().is_none_or(|only| only.as_str() == name));
     Ok(styled(summary, query.style(), metrics::text::version_metrics))
 }
@@ -222,7 +211,7 @@ pub async fn model_summary(
     Query(query): Query<SummaryQuery>,
 ) -> Answer<Response> {
     Ok(styled(
-        app.registry.model_metrics(&route.model()?, query.name.as_ref()).await?,
+        app.registry.models.model_metrics(&route.model()?, query.name.as_ref()).await?,
         query.style(),
         metrics::text::model_metrics,
     ))

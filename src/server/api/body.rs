@@ -14,16 +14,16 @@ use tokio::time::timeout;
 
 use super::App;
 use super::problem::{Answer, Problem};
-use crate::error::{Error, Result};
+use crate::registry::{IngestError, Result};
 
 const LINGER: Duration = Duration::from_secs(30);
 
 /// The body's bytes. Only a pause is timed, so a slow upload may take as long as it needs.
 pub fn frames(body: Body, app: &App) -> BoxStream<'static, Result<Bytes>> {
-    let patience = app.stall_timeout;
+    let pause = app.stall_timeout;
     let next = move |mut data: axum::body::BodyDataStream| async move {
-        let frame = timeout(patience, data.try_next()).await.map_err(|_| Error::Stalled)?;
-        Ok(frame.map_err(|error| Error::Body(error.to_string()))?.map(|frame| (frame, data)))
+        let frame = timeout(pause, data.try_next()).await.map_err(|_| IngestError::Stalled)?;
+        Ok(frame.map_err(|error| IngestError::Body(error.to_string()))?.map(|frame| (frame, data)))
     };
     stream::try_unfold(body.into_data_stream(), next).fuse().boxed()
 }
@@ -33,7 +33,8 @@ pub async fn small_body(body: Body, app: &App, limit: u64) -> Answer<Vec<u8>> {
     if body.size_hint().lower() > limit {
         return Err(too_large());
     }
-    let (mut frames, mut bytes) = (frames(body, app), Vec::new());
+    let mut frames = frames(body, app);
+    let mut bytes = Vec::new();
     while let Some(frame) = frames.try_next().await? {
         bytes.extend_from_slice(&frame);
         if bytes.len() as u64 > limit {

@@ -8,29 +8,25 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::App;
-use super::extract::{NoQuery, Query, Route};
+use super::extract::Route;
 use super::problem::Answer;
 use super::publish::Bytes;
+use super::query::NoQuery;
 use super::send::{file_name, send};
-use crate::manifest::Download;
+use crate::manifest::{Casting, Download, NameFilter};
 use crate::records::Digest;
 
 /// Download the weights
 ///
 /// Normalized, deterministic and streamed, with `HEAD`, `Range` and conditional requests. By default the result loads
 /// with `load_state_dict(strict=True)`.
-#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/download", tag = "downloads", params(Download), responses(
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/download", tag = "downloads", params(Download, Casting, NameFilter), responses(
     (status = 200, description = "The file.", body = Bytes, content_type = "application/octet-stream"),
     (status = 206, description = "The requested range.", body = Bytes, content_type = "application/octet-stream"),
     (status = 304, description = "The ETag in `If-None-Match` is current.")))]
-pub async fn download(
-    State(app): State<App>,
-    route: Route,
-    Query(download): Query<Download>,
-    request: Parts,
-) -> Answer<Response> {
-    let version = app.registry.version(&route.at()?).await?;
-    let prepared = app.registry.prepare(&version, &download).await?;
+pub async fn download(State(app): State<App>, route: Route, download: Download, request: Parts) -> Answer<Response> {
+    let version = app.registry.models.version(&route.at()?).await?;
+    let prepared = app.registry.export.prepare(&version, &download).await?;
     send(&app, &request, &file_name(&version, &prepared), prepared).await
 }
 
@@ -43,15 +39,11 @@ pub struct Checksum {
 /// Get a download's SHA-256
 ///
 /// For the download with the same parameters. It is computed once.
-#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/download/sha256", tag = "downloads", params(Download),
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/download/sha256", tag = "downloads", params(Download, Casting, NameFilter),
     responses((status = 200, description = "The digest and the size.", body = Checksum)))]
-pub async fn download_sha256(
-    State(app): State<App>,
-    route: Route,
-    Query(download): Query<Download>,
-) -> Answer<Json<Checksum>> {
-    let prepared = app.registry.prepare(&app.registry.version(&route.at()?).await?, &download).await?;
-    Ok(Json(Checksum { size: prepared.plan.len, sha256: app.registry.sha256(prepared).await? }))
+pub async fn download_sha256(State(app): State<App>, route: Route, download: Download) -> Answer<Json<Checksum>> {
+    let prepared = app.registry.export.prepare(&app.registry.models.version(&route.at()?).await?, &download).await?;
+    Ok(Json(Checksum { size: prepared.plan.len, sha256: app.registry.export.sha256(prepared).await? }))
 }
 
 /// Download an uploaded file
@@ -62,7 +54,7 @@ pub async fn download_sha256(
     (status = 206, description = "The requested range.", body = Bytes, content_type = "application/octet-stream"),
     (status = 304, description = "The ETag in `If-None-Match` is current.")))]
 pub async fn download_file(State(app): State<App>, route: Route, _: NoQuery, request: Parts) -> Answer<Response> {
-    let version = app.registry.version(&route.at()?).await?;
-    let prepared = app.registry.prepare_file(&version, route.text("name").unwrap_or_default()).await?;
+    let version = app.registry.models.version(&route.at()?).await?;
+    let prepared = app.registry.export.prepare_file(&version, route.text("name").unwrap_or_default()).await?;
     send(&app, &request, &file_name(&version, &prepared), prepared).await
 }

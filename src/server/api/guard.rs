@@ -11,14 +11,14 @@ use axum::response::Response;
 
 use super::App;
 use super::problem::{Answer, Problem};
-use crate::error::Error;
 use crate::records::Scope;
-use crate::registry::Caller;
+use crate::registry::{AccessError, Caller};
 
 /// The cookie in which the pages keep a token. It is good for reads alone.
 pub const COOKIE: &str = "statehouse_token";
 
-pub struct Access {
+/// Whom the server lets in.
+pub struct Admission {
     pub auth: bool,
     /// For an open server on loopback: the other host names that it answers to. None if it answers to any.
     pub hosts: Option<Vec<String>>,
@@ -31,19 +31,20 @@ fn is_public(path: &str) -> bool {
 }
 
 pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> Answer<Response> {
-    let (headers, is_read) = (request.headers(), request.method().is_safe());
+    let headers = request.headers();
+    let is_read = request.method().is_safe();
     let is_public = is_public(request.uri().path());
-    if !app.access.auth || is_public {
-        check_browser(&app.access, headers, is_read)?;
+    if !app.admission.auth || is_public {
+        check_browser(&app.admission, headers, is_read)?;
     }
-    if !app.access.auth {
+    if !app.admission.auth {
         request.extensions_mut().insert(Caller::anonymous());
     } else if !is_public {
         let secret = bearer(headers).or_else(|| cookie(headers).filter(|_| is_read));
-        let missing = Error::Unauthenticated(
+        let missing = AccessError::Unauthenticated(
             "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`",
         );
-        let caller = app.registry.authenticate(secret.ok_or(missing)?).await?;
+        let caller = app.registry.access.authenticate(secret.ok_or(missing)?).await?;
         // Signing a link only passes on what the caller can read.
         let only_reads =
             is_read || request.uri().path().ends_with("/links") && request.uri().path().matches('/').count() == 6;
@@ -67,9 +68,9 @@ fn cookie(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// Without tokens, any page in the user's browser could otherwise write here, or read by rebinding its own name.
-fn check_browser(access: &Access, headers: &HeaderMap, is_read: bool) -> Answer<()> {
+fn check_browser(admission: &Admission, headers: &HeaderMap, is_read: bool) -> Answer<()> {
     let host = text(headers, header::HOST);
-    if let Some((allowed, host)) = access.hosts.as_ref().zip(host) {
+    if let Some((allowed, host)) = admission.hosts.as_ref().zip(host) {
         let name = host.parse::<Authority>().map(|authority| authority.host().to_lowercase()).unwrap_or_default();
         let is_loopback = name == "localhost"
             || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback());

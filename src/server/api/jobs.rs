@@ -8,8 +8,11 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::App;
-use super::extract::{JsonBody, NoQuery, Page, Paging, Query, Route, Window};
+use super::extract::{JsonBody, Route};
+use super::paging::{Page, Paging};
 use super::problem::Answer;
+use super::query::RawQuery;
+use super::query::{NoQuery, Query};
 use crate::records::{Job, JobStatus, Recipe, Worker};
 
 /// Store a cast
@@ -23,7 +26,7 @@ pub async fn convert(
     _: NoQuery,
     JsonBody(recipe): JsonBody<Recipe>,
 ) -> Answer<impl IntoResponse> {
-    let job = app.registry.request_conversion(&route.at()?, recipe, route.actor()).await?;
+    let job = app.registry.derive.request_conversion(&route.at()?, recipe, route.actor()).await?;
     Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/v1/jobs/{}", job.id))], Json(job)))
 }
 
@@ -35,15 +38,10 @@ pub async fn list_conversions(
     route: Route,
     Query(paging): Query<Paging>,
 ) -> Answer<Json<Page<Job>>> {
-    let (window, version) = (Window::new(paging.limit, paging.cursor, 100)?, app.registry.version(&route.at()?).await?);
-    let jobs = app
-        .registry
-        .catalog
-        .read()
-        .await?
-        .jobs(Some(version.keys.id), None, window.cursor.unwrap_or(i64::MAX), window.limit + 1)
-        .await?;
-    Ok(Json(window.keyed(jobs, |job| job.id)))
+    let window = paging.window(100)?;
+    let version = app.registry.models.version(&route.at()?).await?;
+    let jobs = app.registry.derive.jobs(Some(version.ids.version), None, window.before(), window.limit + 1).await?;
+    Ok(Json(window.keyed(jobs, |job| job.id.0)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -52,35 +50,21 @@ pub async fn list_conversions(
 pub struct JobListing {
     #[param(inline)]
     status: Option<JobStatus>,
-    /// The most items to give; 100 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List jobs, newest first
-#[utoipa::path(get, path = "/v1/jobs", tag = "jobs", params(JobListing), responses((status = 200, description = "A page of jobs.", body = Page<Job>)))]
-pub async fn list_jobs(
-    State(app): State<App>,
-    route: Route,
-    Query(listing): Query<JobListing>,
-) -> Answer<Json<Page<Job>>> {
-    let window = Window::new(listing.limit, listing.cursor, 100)?;
-    let jobs = app
-        .registry
-        .catalog
-        .read()
-        .await?
-        .jobs(None, listing.status, window.cursor.unwrap_or(i64::MAX), window.limit + 1)
-        .await?;
-    let mut page = window.keyed(jobs, |job| job.id);
+#[utoipa::path(get, path = "/v1/jobs", tag = "jobs", params(JobListing, Paging), responses((status = 200, description = "A page of jobs.", body = Page<Job>)))]
+pub async fn list_jobs(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Job>>> {
+    let window = query.group::<Paging>()?.window(100)?;
+    let listing: JobListing = query.last_group()?;
+    let jobs = app.registry.derive.jobs(None, listing.status, window.before(), window.limit + 1).await?;
+    let mut page = window.keyed(jobs, |job| job.id.0);
     page.items.retain(|job| route.caller.reach(&job.model).is_ok());
     Ok(Json(page))
 }
 
 async fn find(app: &App, route: &Route) -> Answer<Job> {
-    let job = app.registry.job(route.get("id")?).await?;
+    let job = app.registry.derive.job(route.get("id")?).await?;
     route.caller.reach(&job.model)?;
     Ok(job)
 }
@@ -96,12 +80,12 @@ pub async fn get_job(State(app): State<App>, route: Route, _: NoQuery) -> Answer
 /// A version that was waiting for it becomes `failed`, and keeps its original.
 #[utoipa::path(delete, path = "/v1/jobs/{id}", tag = "jobs", responses((status = 200, description = "The cancelled job.", body = Job)))]
 pub async fn cancel_job(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Job>> {
-    Ok(Json(app.registry.cancel_job(&find(&app, &route).await?, route.actor()).await?))
+    Ok(Json(app.registry.derive.cancel_job(&find(&app, &route).await?, route.actor()).await?))
 }
 
 /// List live workers
 #[utoipa::path(get, path = "/v1/workers", tag = "jobs", params(Paging), responses((status = 200, description = "A page of workers.", body = Page<Worker>)))]
 pub async fn list_workers(State(app): State<App>, Query(paging): Query<Paging>) -> Answer<Json<Page<Worker>>> {
-    let window = Window::new(paging.limit, paging.cursor, 1000)?;
-    Ok(Json(window.counted(app.registry.catalog.read().await?.workers().await?.into_iter().skip(window.skip()))))
+    let window = paging.window(1000)?;
+    Ok(Json(window.counted(app.registry.derive.workers().await?.into_iter().skip(window.skip()))))
 }

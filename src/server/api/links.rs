@@ -15,13 +15,13 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::App;
-use super::extract::{JsonBody, NoQuery, Nothing, Origin, RawQuery, Route};
+use super::extract::{JsonBody, Origin, Route};
 use super::problem::{Answer, Problem};
+use super::query::{NoQuery, Nothing, RawQuery};
 use super::send::{file_name, send};
-use crate::error::Error;
-use crate::manifest::Download;
-use crate::records::{Time, VersionRef};
-use crate::registry::Registry;
+use crate::manifest::{Casting, Download, NameFilter};
+use crate::records::{Time, TokenId, VersionRef};
+use crate::registry::{Access, AccessError, Error};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -35,25 +35,25 @@ struct Grant {
     /// Milliseconds since 1970.
     until: i64,
     /// The id of the signer's token.
-    by: i64,
+    by: TokenId,
 }
 
 impl Grant {
     /// The signature, then the grant as JSON without its empty fields.
-    fn seal(&self, registry: &Registry) -> String {
+    fn seal(&self, access: &Access) -> String {
         let mut grant = json!(self);
         if let Some(download) = grant["download"].as_object_mut() {
             download.retain(|_, value| !value.is_null() && *value != json!([]));
         }
         let text = grant.to_string();
-        URL_SAFE_NO_PAD.encode([registry.sign(text.as_bytes()).as_bytes(), text.as_bytes()].concat())
+        URL_SAFE_NO_PAD.encode([access.sign(text.as_bytes()).as_bytes(), text.as_bytes()].concat())
     }
 
-    fn open(token: &str, registry: &Registry) -> Option<Self> {
+    fn open(token: &str, access: &Access) -> Option<Self> {
         let bytes = URL_SAFE_NO_PAD.decode(token).ok()?;
         let (signature, text) = bytes.split_first_chunk::<32>()?;
         // A `blake3::Hash` compares in constant time.
-        (registry.sign(text) == *signature).then(|| serde_json::from_slice(text).ok())?
+        (access.sign(text) == *signature).then(|| serde_json::from_slice(text).ok())?
     }
 }
 
@@ -75,7 +75,7 @@ pub struct Link {
 /// For clients that send no credentials, such as `torch.hub.load_state_dict_from_url`, which needs `format=pt`. The
 /// read scope is enough. The link stops working when it expires, or when the token that asked for it does, or is revoked.
 #[utoipa::path(post, path = "/v1/models/{model}/versions/{ref}/links", tag = "downloads",
-    params(Download, ("expires" = Option<String>, Query, description = "How long it lasts, such as `15m`: `1h` by default, and `30d` at most.")),
+    params(Download, Casting, NameFilter, ("expires" = Option<String>, Query, description = "How long it lasts, such as `15m`: `1h` by default, and `30d` at most.")),
     responses((status = 200, description = "The link.", body = Link)))]
 pub async fn create_link(
     State(app): State<App>,
@@ -89,15 +89,18 @@ pub async fn create_link(
         .map_or(Some(DEFAULT_LIFETIME), |text| humantime::parse_duration(&text).ok())
         .filter(|lifetime| !lifetime.is_zero() && *lifetime <= MAX_LIFETIME)
         .ok_or_else(|| Problem::invalid("parameter `expires` must be a duration such as `15m`, of up to `30d`"))?;
-    let (download, version) = (query.rest::<Download>()?, app.registry.version(&route.at()?).await?);
-    let (prepared, expires_at) = (app.registry.prepare(&version, &download).await?, Time::now() + lifetime);
-    let token = Grant { at: version.at(), download, until: expires_at.0, by: route.caller.id }.seal(&app.registry);
+    let download = query.download()?;
+    let version = app.registry.models.version(&route.at()?).await?;
+    let prepared = app.registry.export.prepare(&version, &download).await?;
+    let expires_at = Time::now() + lifetime;
+    let token =
+        Grant { at: version.at(), download, until: expires_at.0, by: route.caller.id }.seal(&app.registry.access);
     if token.len() > MAX_TOKEN {
         return Err(Problem::invalid("these parameters are too long for a link; use fewer or shorter globs"));
     }
     let name = file_name(&version, &prepared);
     let detail = json!({"version": version.version, "file": name, "expires_at": expires_at});
-    app.registry.catalog.write().await?.audit(route.actor(), "link.create", Some(&version.model), detail).await?;
+    app.registry.access.audit(route.actor(), "link.create", &version.model, detail).await?;
     let path = format!("/signed/{token}/{name}");
     Ok(Json(Link {
         url: format!("{origin}{path}"),
@@ -117,22 +120,22 @@ pub async fn follow_link(
     let invalid =
         || Problem::new(403, "invalid_link", "this link was not signed here, or has been changed or cut short");
     let Path((token, name)) = path.map_err(|_| invalid())?;
-    let grant = Grant::open(&token, &app.registry).ok_or_else(invalid)?;
+    let grant = Grant::open(&token, &app.registry.access).ok_or_else(invalid)?;
     if Time(grant.until) <= Time::now() {
         let detail = format!("this link expired at {}; ask for a new one", Time(grant.until));
         return Err(Problem::new(403, "link_expired", detail));
     }
     // A link from an open server has no signer, and ends when the server starts to ask for tokens.
-    if app.access.auth || grant.by != 0 {
-        match app.registry.caller(grant.by).await {
-            Err(Error::Unauthenticated(_)) => {
+    if app.admission.auth || grant.by != TokenId(0) {
+        match app.registry.access.caller(grant.by).await {
+            Err(Error::Access(AccessError::Unauthenticated(_))) => {
                 return Err(Problem::new(403, "link_revoked", "the token behind this link is no longer good"));
             }
             signer => signer?.reach(&grant.at.model)?,
         }
     }
-    let version = app.registry.version(&grant.at).await?;
-    let prepared = app.registry.prepare(&version, &grant.download).await?;
+    let version = app.registry.models.version(&grant.at).await?;
+    let prepared = app.registry.export.prepare(&version, &grant.download).await?;
     // Clients cache by this name, so these bytes never go out under another.
     if name != file_name(&version, &prepared) {
         return Err(invalid());

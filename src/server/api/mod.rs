@@ -10,12 +10,14 @@ pub mod extract;
 pub mod guard;
 mod jobs;
 mod links;
+pub mod paging;
 mod problem;
 mod publish;
+pub mod query;
 mod receive;
 pub mod send;
 mod service;
-mod telemetry;
+pub mod telemetry;
 mod uploads;
 mod versions;
 
@@ -29,7 +31,7 @@ use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::IntoResponse;
 use axum::routing::get;
 pub use body::small_body;
-pub use problem::{Answer, Problem};
+pub use problem::{Answer, Problem, problem_of};
 use tokio_util::task::TaskTracker;
 use tower_http::catch_panic::CatchPanicLayer;
 use utoipa::OpenApi;
@@ -44,7 +46,7 @@ use crate::registry::{Registry, Spool};
 pub struct App {
     pub registry: Registry,
     pub spool: Arc<Spool>,
-    pub access: Arc<guard::Access>,
+    pub admission: Arc<guard::Admission>,
     /// How long a client may send nothing.
     pub stall_timeout: Duration,
     /// The default grace period of a collection.
@@ -55,7 +57,7 @@ pub struct App {
     pub shard_size: u64,
     /// Work that outlives its request, and that a shutdown waits for.
     pub tasks: TaskTracker,
-    pub telemetry: Arc<telemetry::Telemetry>,
+    pub telemetry: telemetry::Telemetry,
 }
 
 fn documented() -> OpenApiRouter<App> {
@@ -124,11 +126,8 @@ pub fn router(app: App, pages: Router<App>) -> Router {
             ),
         )
     };
-    let on_panic = |_| {
-        Problem::new(500, "internal", "the server failed; its log has the cause under this request's id")
-            .into_response()
-    };
-    routes
+    let on_panic = |_| Problem::internal().into_response();
+    let routes = routes
         .route(
             "/v1/models/{model}/versions/",
             get(versions::list_versions).post(publish::publish).put(publish::publish),
@@ -144,8 +143,6 @@ pub fn router(app: App, pages: Router<App>) -> Router {
         .layer(from_fn_with_state(app.clone(), guard::guard))
         .layer(axum::middleware::from_fn(uploads::speak_tus))
         .layer(axum::middleware::from_fn(hub::speak_hub))
-        .layer(CatchPanicLayer::custom(on_panic))
-        .layer(from_fn_with_state(app.clone(), telemetry::observe))
-        .layer(map_request(body::linger))
-        .with_state(app)
+        .layer(CatchPanicLayer::custom(on_panic));
+    telemetry::observed(routes, &app.telemetry).layer(map_request(body::linger)).with_state(app)
 }

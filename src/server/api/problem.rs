@@ -1,14 +1,17 @@
-//! Errors as RFC 9457 problems. Only this file maps the registry's errors to status codes.
+//! Errors as RFC 9457 problems. Only this file maps each layer's errors to statuses and codes.
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::catalog::CatalogError;
+use crate::chunks::{ChunkError, is_full};
 use crate::convert::CastError;
-use crate::error::Error;
 use crate::formats::ReadError;
+use crate::manifest::ManifestError;
 use crate::records::FailedCheck;
+use crate::registry::{AccessError, DeriveError, Error, ExportError, IngestError, LookupError, PromoteError};
 
 pub type Answer<T> = Result<T, Problem>;
 
@@ -38,77 +41,134 @@ impl Problem {
         Self { r#type: "about:blank", title, status, code, detail: detail.into(), checks: Vec::new(), job: None }
     }
 
+    pub fn internal() -> Self {
+        Self::new(500, "internal", "the server failed; its log has the cause under this request's id")
+    }
+
     pub fn invalid(detail: impl Into<String>) -> Self {
         Self::new(400, "invalid_request", detail)
-    }
-}
-
-fn classify(error: &Error) -> (u16, &'static str) {
-    match error {
-        Error::Read(error @ ReadError::Empty) => (400, error.code()),
-        Error::Read(error) => (422, error.code()),
-        Error::Normalize(error) => (422, error.code()),
-        Error::Cast(error @ CastError::InvalidGlob { .. }) => (400, error.code()),
-        Error::Cast(error) => (422, error.code()),
-        Error::Write(_) => (422, "unsupported_entry"),
-        Error::Log(_) => (422, "invalid_metrics"),
-        Error::Invalid(_) => (400, "invalid_request"),
-        Error::NothingSelected => (422, "no_match"),
-        Error::DigestMismatch { .. } => (422, "digest_mismatch"),
-        Error::KeyReused => (422, "idempotency_key_reused"),
-        Error::SeveralFiles(_) => (422, "several_files"),
-        Error::OriginalNeeded(_) => (422, "original_needed"),
-        Error::UnknownParent(_) => (422, "unknown_parent"),
-        Error::Unauthenticated(_) => (401, "unauthenticated"),
-        Error::Forbidden(_) => (403, "forbidden"),
-        Error::NoModel(_) => (404, "model_not_found"),
-        Error::NoVersion(_) => (404, "version_not_found"),
-        Error::NotFound { .. } => (404, "not_found"),
-        Error::OriginalReleased(_) => (410, "original_released"),
-        Error::NotReady { .. } => (409, "not_ready"),
-        Error::Aliased(_) => (409, "aliased"),
-        Error::Pinned(_) => (409, "job_active"),
-        Error::AliasMoved { .. } => (409, "alias_conflict"),
-        Error::NothingToRollBack(_) => (409, "nothing_to_roll_back"),
-        Error::Gate { .. } => (422, "gate_failed"),
-        Error::JobEnded(_) => (409, "job_ended"),
-        Error::CastFailed { .. } => (409, "cast_failed"),
-        Error::NoWorker { .. } => (503, "no_worker"),
-        Error::UploadOffset { .. } => (409, "upload_offset"),
-        Error::TooLarge(_) => (413, "too_large"),
-        Error::Busy => (429, "busy"),
-        Error::Full(_) => (507, "storage_full"),
-        Error::Stalled => (408, "stalled"),
-        Error::Body(_) => (400, "invalid_body"),
-        Error::Damaged(_) | Error::DamagedManifest => (500, "damaged"),
-        Error::Restored(_) => (503, "database_restored"),
-        Error::LeaseLost => (503, "lease_lost"),
-        Error::Database(_) => (503, "database_unavailable"),
-        Error::Store(_) => (503, "store_unavailable"),
-        Error::Io(_) => (500, "internal"),
     }
 }
 
 impl<E: Into<Error>> From<E> for Problem {
     fn from(error: E) -> Self {
         let error = error.into();
-        let (status, code) = classify(&error);
-        if status >= 500 {
-            tracing::error!(%error, code);
+        let problem = problem_of(&error);
+        if problem.status >= 500 {
+            tracing::error!(%error, code = problem.code);
         }
-        let problem = |detail: &str| Self::new(status, code, detail);
-        match &error {
-            // Their messages hold addresses and paths, which are for the log.
-            Error::Database(_) => problem("the database is unavailable; try again shortly"),
-            Error::Store(_) => problem("the object store is unavailable; try again shortly"),
-            Error::Io(_) => problem("the server failed; its log has the cause under this request's id"),
-            Error::Gate { checks, .. } => Self { checks: checks.clone(), ..problem(&error.to_string()) },
-            Error::Pinned(job) | Error::CastFailed { job, .. } | Error::NoWorker { job, .. } => {
-                Self { job: Some(*job), ..problem(&error.to_string()) }
-            }
-            _ => problem(&error.to_string()),
-        }
+        problem
     }
+}
+
+pub fn problem_of(error: &Error) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match error {
+        Error::Invalid(_) => stated(400, "invalid_request"),
+        Error::Access(AccessError::Unauthenticated(_)) => stated(401, "unauthenticated"),
+        Error::Access(AccessError::Forbidden(_)) => stated(403, "forbidden"),
+        Error::Lookup(LookupError::NoModel(_)) => stated(404, "model_not_found"),
+        Error::Lookup(LookupError::NoVersion(_)) => stated(404, "version_not_found"),
+        Error::Lookup(LookupError::NotFound { .. }) => stated(404, "not_found"),
+        Error::Export(ExportError::NotReady { .. }) => stated(409, "not_ready"),
+        Error::Export(ExportError::OriginalReleased(_)) => stated(410, "original_released"),
+        Error::Export(ExportError::SeveralFiles(_)) => stated(422, "several_files"),
+        Error::Log(_) => stated(422, "invalid_metrics"),
+        Error::Ingest(error) => of_ingest(error),
+        Error::Promote(error) => of_promote(error),
+        Error::Derive(error) => of_derive(error),
+        Error::Manifest(error) => of_manifest(error),
+        Error::Chunks(error) => of_chunks(error),
+        Error::Catalog(error) => of_catalog(error),
+        Error::Io(error) => of_io(error),
+    }
+}
+
+fn of_ingest(error: &IngestError) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match error {
+        IngestError::DigestMismatch { .. } => stated(422, "digest_mismatch"),
+        IngestError::KeyReused => stated(422, "idempotency_key_reused"),
+        IngestError::OriginalNeeded(_) => stated(422, "original_needed"),
+        IngestError::UnknownParent(_) => stated(422, "unknown_parent"),
+        IngestError::UploadOffset { .. } => stated(409, "upload_offset"),
+        IngestError::TooLarge(_) => stated(413, "too_large"),
+        IngestError::Busy => stated(429, "busy"),
+        IngestError::SpoolLimit(_) => full(error),
+        IngestError::Stalled => stated(408, "stalled"),
+        IngestError::Body(_) => stated(400, "invalid_body"),
+    }
+}
+
+fn of_promote(error: &PromoteError) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match error {
+        PromoteError::Aliased(_) => stated(409, "aliased"),
+        PromoteError::Moved { .. } => stated(409, "alias_conflict"),
+        PromoteError::NothingToRollBack(_) => stated(409, "nothing_to_roll_back"),
+        PromoteError::Gate { checks, .. } => Problem { checks: checks.clone(), ..stated(422, "gate_failed") },
+    }
+}
+
+fn of_derive(error: &DeriveError) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match *error {
+        DeriveError::Pinned(job) => Problem { job: Some(job.0), ..stated(409, "job_active") },
+        DeriveError::Ended(_) => stated(409, "job_ended"),
+        DeriveError::Failed { job, .. } => Problem { job: Some(job.0), ..stated(409, "cast_failed") },
+        DeriveError::NoWorker { job, .. } => Problem { job: Some(job.0), ..stated(503, "no_worker") },
+        DeriveError::Restored(_) => stated(503, "database_restored"),
+    }
+}
+
+fn of_manifest(error: &ManifestError) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match error {
+        ManifestError::Read(ReadError::Spool(error)) => of_io(error),
+        ManifestError::Read(error @ ReadError::Empty) => stated(400, error.code()),
+        ManifestError::Read(error) => stated(422, error.code()),
+        ManifestError::Normalize(error) => stated(422, error.code()),
+        ManifestError::Cast(error @ CastError::InvalidGlob { .. }) => stated(400, error.code()),
+        ManifestError::Cast(error) => stated(422, error.code()),
+        ManifestError::Write(_) => stated(422, "unsupported_entry"),
+        ManifestError::Conflict(_) => stated(400, "invalid_request"),
+        ManifestError::NothingSelected => stated(422, "no_match"),
+    }
+}
+
+// The messages of the database, the bucket and the disk hold addresses and paths, which are for the log alone.
+
+fn of_chunks(error: &ChunkError) -> Problem {
+    let stated = |status, code| Problem::new(status, code, error.to_string());
+    match error {
+        ChunkError::Damaged(_) | ChunkError::DamagedManifest => stated(500, "damaged"),
+        ChunkError::Collected(_) => stated(404, "not_found"),
+        ChunkError::LeaseLost => stated(503, "lease_lost"),
+        ChunkError::Full => full(error),
+        ChunkError::Bucket(_) => {
+            Problem::new(503, "store_unavailable", "the object store is unavailable; try again shortly")
+        }
+        ChunkError::Catalog(error) => of_catalog(error),
+        ChunkError::Io(error) => of_io(error),
+    }
+}
+
+fn of_catalog(error: &CatalogError) -> Problem {
+    match error {
+        CatalogError::Full => full(error),
+        _ => Problem::new(503, "database_unavailable", "the database is unavailable; try again shortly"),
+    }
+}
+
+fn of_io(error: &std::io::Error) -> Problem {
+    if is_full(error) { full("the disk of the spool is full") } else { Problem::internal() }
+}
+
+fn full(cause: impl std::fmt::Display) -> Problem {
+    let detail = format!(
+        "the server has no room for this; nothing was lost or stored. Try again later, or free space ({cause})"
+    );
+    Problem::new(507, "storage_full", detail)
 }
 
 impl IntoResponse for Problem {

@@ -9,11 +9,13 @@ use tracing::Instrument;
 use utoipa::{IntoParams, ToSchema};
 
 use super::App;
-use super::extract::{RawQuery, Route};
+use super::extract::Route;
 use super::problem::{Answer, Problem};
+use super::query::RawQuery;
 use super::receive::receive;
+use crate::manifest::{Casting, Reading};
 use crate::records::Version;
-use crate::registry::{Intake, Labels, Options, Publish, Published, Stopwatch};
+use crate::registry::{Draft, Labels, Options, Publish, Published, Stopwatch};
 use crate::tensor::Real;
 
 /// The checkpoint, with its shards and side files.
@@ -43,7 +45,7 @@ struct Extras {
 /// index, a TensorFlow index with its data, and side files such as `config.json`. The format comes from the content,
 /// and no pickle is run. The first publish creates the model. A refused one leaves nothing behind.
 #[utoipa::path(method(post, put), path = "/v1/models/{model}/versions", tag = "versions",
-    params(Options, Extras,
+    params(Options, Casting, Reading, Extras,
         ("Idempotency-Key" = Option<String>, Header, description = "Repeating a key within a day replays its first answer."),
         ("Content-Digest" = Option<String>, Header, description = "`sha-256=:BASE64:` of the body.")),
     request_body(content((Files = "multipart/form-data"), (Bytes = "application/octet-stream"))),
@@ -63,23 +65,25 @@ pub async fn publish(
         Labels { tags, metrics: query.take("metric")?.into_iter().map(|(name, value)| (name, Real(value))).collect() };
     let publish = Publish {
         model: route.model()?,
-        options: query.rest()?,
+        options: Options { casting: query.group()?, reading: query.group()?, ..query.last_group()? },
         labels,
         idempotency_key: idempotency_key(&headers)?,
         actor: route.actor().into(),
     };
     publish.options.check()?;
     publish.options.parent.iter().try_for_each(|parent| route.caller.reach(&parent.model))?;
-    let (spooling, tasks) = (app.spool.admit(body.size_hint().exact())?, app.tasks.clone());
+    let spooling = app.spool.admit(body.size_hint().exact())?;
+    let tasks = app.tasks.clone();
     // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
     let work = async move {
-        let (mut stopwatch, mut intake) = (Stopwatch::default(), Intake::new(&app.registry, &publish, spooling));
-        if let Err(problem) = receive(&app, &route, &headers, body, &mut intake).await {
-            intake.abandon().await;
+        let mut stopwatch = Stopwatch::default();
+        let mut draft = Draft::new(&app.registry.ingest, &publish, spooling);
+        if let Err(problem) = receive(&app, &route, &headers, body, &mut draft).await {
+            draft.abandon().await;
             return Err(problem);
         }
         stopwatch.lap("receive");
-        Ok((app.registry.publish(intake, &mut stopwatch).await?, stopwatch))
+        Ok((app.registry.ingest.publish(draft, &mut stopwatch).await?, stopwatch))
     };
     let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)??;
     let Published { version, created } = published;
@@ -99,7 +103,7 @@ pub async fn publish(
 ///
 /// The same, with the last segment as the file's name. `curl -T` adds it to a URL that ends in a slash.
 #[utoipa::path(method(post, put), path = "/v1/models/{model}/versions/{ref}", tag = "versions",
-    params(("ref" = String, Path, description = "The file's name."), Options, Extras),
+    params(("ref" = String, Path, description = "The file's name."), Options, Casting, Reading, Extras),
     request_body(content = Bytes, content_type = "application/octet-stream"),
     responses(
         (status = 201, description = "A new version.", body = Version),

@@ -1,4 +1,4 @@
-//! Gets a publish's files into the spool, from a raw body, a multipart one, or resumable uploads.
+//! Gets a publish's files into its draft, from a raw body, a multipart one, or resumable uploads.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -13,16 +13,16 @@ use super::App;
 use super::body::frames;
 use super::extract::Route;
 use super::problem::{Answer, Problem};
-use crate::error::{Error, Result};
 use crate::formats::ReadError;
+use crate::manifest::ManifestError;
 use crate::records::Digest;
-use crate::registry::Intake;
+use crate::registry::{Draft, Error, IngestError, Result};
 
 /// The parser holds everything between files in memory. This is far more than a part's headers and one read.
 const BETWEEN_PARTS: u64 = 16 << 20;
 
-pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, intake: &mut Intake<'_>) -> Answer<()> {
-    let options = &intake.publish.options;
+pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, draft: &mut Draft<'_>) -> Answer<()> {
+    let options = &draft.publish.options;
     if headers.contains_key(header::CONTENT_RANGE) {
         return Err(Problem::invalid(
             "a publish takes whole files, and `Content-Range` marks a part of one; resume through /v1/uploads instead",
@@ -37,13 +37,13 @@ pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, 
             return Err(Problem::invalid("`upload` takes the place of the body, so send none"));
         }
         for id in &options.upload {
-            app.registry.spool_upload(id, &route.caller, intake).await?;
+            app.registry.ingest.add_upload(id, &route.caller, draft).await?;
         }
     } else if content_type.to_lowercase().starts_with("multipart/") {
         let boundary = multer::parse_boundary(content_type).map_err(multipart_error)?;
         let mut hasher = (content_digest.is_some() || !options.sha256.is_empty()).then(Sha256::new);
         let mut body = body.inspect_ok(|frame| hasher.iter_mut().for_each(|hasher| hasher.update(frame)));
-        parts(intake, &mut body, boundary).await?;
+        parts(draft, &mut body, boundary).await?;
         let mut epilogue = 0;
         while epilogue < BETWEEN_PARTS
             && let Some(frame) = body.try_next().await?
@@ -53,22 +53,24 @@ pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, 
         drop(body);
         whole = hasher.map(|hasher| Digest(hasher.finalize().into()));
     } else {
-        intake.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
+        draft.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
     }
-    let files: Vec<Digest> = intake.upload().files.iter().map(|file| file.sha256).collect();
-    let first = *files.first().ok_or(ReadError::Empty)?;
+    let files: Vec<Digest> = draft.upload().files.iter().map(|file| file.sha256).collect();
+    let first = *files.first().ok_or(ManifestError::Read(ReadError::Empty))?;
     for stated in options.sha256.iter().copied().chain(content_digest) {
         if !files.contains(&stated) && whole != Some(stated) {
-            return Err(
-                Error::DigestMismatch { stated, found: whole.filter(|_| files.len() > 1).unwrap_or(first) }.into()
-            );
+            return Err(IngestError::DigestMismatch {
+                stated,
+                found: whole.filter(|_| files.len() > 1).unwrap_or(first),
+            }
+            .into());
         }
     }
     Ok(())
 }
 
 async fn parts(
-    intake: &mut Intake<'_>,
+    draft: &mut Draft<'_>,
     body: impl futures_util::Stream<Item = Result<bytes::Bytes>> + Send,
     boundary: String,
 ) -> Result<()> {
@@ -77,7 +79,11 @@ async fn parts(
         let within = unclaimed.fetch_add(frame.len() as u64, Relaxed) < BETWEEN_PARTS;
         async move {
             yield_now().await;
-            if within { Ok(frame) } else { Err(Error::Body("its multipart boundary was not found".into())) }
+            if within {
+                Ok(frame)
+            } else {
+                Err(IngestError::Body("its multipart boundary was not found".into()).into())
+            }
         }
     });
     // The parser takes all that is ready before it gives anything out, and misses a frame that comes in one poll
@@ -98,7 +104,7 @@ async fn parts(
                 )));
             }
         };
-        intake.add(&name, field.map_err(multipart_error).inspect_ok(|_| unclaimed.store(0, Relaxed))).await?;
+        draft.add(&name, field.map_err(multipart_error).inspect_ok(|_| unclaimed.store(0, Relaxed))).await?;
     }
     Ok(())
 }
@@ -106,9 +112,9 @@ async fn parts(
 fn multipart_error(error: multer::Error) -> Error {
     match error {
         multer::Error::StreamReadFailed(cause) => {
-            cause.downcast().map_or_else(|other| Error::Body(other.to_string()), |error| *error)
+            cause.downcast().map_or_else(|other| IngestError::Body(other.to_string()).into(), |error| *error)
         }
-        other => Error::Body(format!("it is truncated, or not valid multipart ({other})")),
+        other => IngestError::Body(format!("it is truncated, or not valid multipart ({other})")).into(),
     }
 }
 

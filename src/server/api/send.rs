@@ -19,7 +19,8 @@ pub fn file_name(version: &Version, prepared: &Prepared) -> String {
 }
 
 pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) -> Answer<Response> {
-    let (etag, len) = (format!("\"{}\"", prepared.plan.etag), prepared.plan.len);
+    let etag = format!("\"{}\"", prepared.plan.etag);
+    let len = prepared.plan.len;
     let header = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
     let lists = |tags: &str, weak: &str| {
         tags.split(',').any(|tag| tag.trim() == "*" || tag.trim().trim_start_matches(weak) == etag)
@@ -54,9 +55,10 @@ pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) ->
     let mut body = Body::empty();
     if request.method != Method::HEAD {
         // A failure in the first bytes can still be a status. A later one cuts the body short of its length.
-        let mut bytes = app.registry.stream(prepared, part).await?;
-        let (first, sent) = (bytes.try_next().await?, app.telemetry.clone());
-        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.count_download(bytes.len()));
+        let mut bytes = app.registry.export.stream(prepared, part).await?;
+        let first = bytes.try_next().await?;
+        let sent = app.telemetry.downloaded.clone();
+        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
         body = Body::from_stream(bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")));
     }
     Ok((status, validators, headers, AppendHeaders(content_range), body).into_response())

@@ -10,8 +10,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::App;
-use super::extract::NoQuery;
 use super::problem::{Answer, Problem};
+use super::query::NoQuery;
 use crate::formats::{FORMATS, limits};
 use crate::records::Totals;
 
@@ -31,7 +31,7 @@ pub async fn healthz() -> Json<Health> {
 #[utoipa::path(get, path = "/readyz", tag = "service", security(()), responses((status = 200, description = "Both do.", body = Health)))]
 pub async fn readyz(State(app): State<App>) -> Answer<Json<Health>> {
     let late = |_| Problem::new(503, "not_ready", "the database or the object store did not answer in time");
-    tokio::time::timeout(Duration::from_secs(3), app.registry.ready()).await.map_err(late)??;
+    tokio::time::timeout(Duration::from_secs(3), app.registry.maintain.ready()).await.map_err(late)??;
     Ok(Json(Health { status: "ok" }))
 }
 
@@ -70,8 +70,8 @@ pub struct Limits {
 pub async fn info(State(app): State<App>, _: NoQuery) -> Json<Info> {
     Json(Info {
         version: env!("CARGO_PKG_VERSION"),
-        database: app.registry.catalog.kind(),
-        auth: app.access.auth,
+        database: app.registry.maintain.database_kind(),
+        auth: app.admission.auth,
         formats: FORMATS.into(),
         download_formats: vec!["safetensors", "pt", "npz", "original"],
         limits: Limits {
@@ -93,15 +93,14 @@ pub async fn info(State(app): State<App>, _: NoQuery) -> Json<Info> {
 /// Get the bytes uploaded and stored
 #[utoipa::path(get, path = "/v1/stats", tag = "service", responses((status = 200, description = "The totals.", body = Totals)))]
 pub async fn stats(State(app): State<App>, _: NoQuery) -> Answer<Json<Totals>> {
-    Ok(Json(app.registry.catalog.read().await?.totals().await?))
+    Ok(Json(app.registry.maintain.totals().await?))
 }
 
 /// Get Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "service",
     responses((status = 200, description = "The text format.", body = String, content_type = "text/plain")))]
-pub async fn prometheus(State(app): State<App>) -> impl IntoResponse {
-    let totals =
-        tokio::time::timeout(Duration::from_secs(3), async { app.registry.catalog.read().await?.totals().await }).await;
+pub async fn prometheus(State(app): State<App>) -> Answer<impl IntoResponse> {
+    let totals = tokio::time::timeout(Duration::from_secs(3), app.registry.maintain.totals()).await;
     let text = app.telemetry.render(totals.ok().and_then(Result::ok), app.spool.load());
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.map_err(std::io::Error::other)?))
 }

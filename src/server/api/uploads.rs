@@ -10,13 +10,13 @@ use utoipa::IntoParams;
 
 use super::App;
 use super::body::frames;
-use super::extract::{NoQuery, Route};
+use super::extract::Route;
 use super::problem::{Answer, Problem};
 use super::publish::Bytes;
+use super::query::NoQuery;
 use crate::catalog::Resumable;
-use crate::error::Error;
-use crate::records::Scope;
-use crate::registry::check_file_name;
+use crate::records::{Scope, check_file_name};
+use crate::registry::IngestError;
 
 const VERSION: &str = "1.0.0";
 
@@ -89,7 +89,7 @@ pub async fn create_upload(
     check_version(&headers)?;
     let size = number(&headers, "Upload-Length")?;
     if size > app.spool.max_upload {
-        return Err(Error::TooLarge(app.spool.max_upload).into());
+        return Err(IngestError::TooLarge(app.spool.max_upload).into());
     }
     let invalid =
         || Problem::invalid("`Upload-Metadata` must be pairs of a key and base64 text, in at most 4096 bytes");
@@ -105,15 +105,16 @@ pub async fn create_upload(
         }
         None => "checkpoint".into(),
     };
-    check_file_name(&name)?;
-    let upload = app.registry.create_upload(&route.caller, name, metadata.into(), size, app.upload_expiry).await?;
+    check_file_name(&name).map_err(Problem::invalid)?;
+    let upload =
+        app.registry.ingest.create_upload(&route.caller, name, metadata.into(), size, app.upload_expiry).await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/uploads/{}", upload.id))], progress(&upload)))
 }
 
 async fn find(app: &App, route: &Route, headers: &HeaderMap) -> Answer<Resumable> {
     route.caller.require(Scope::Write)?;
     check_version(headers)?;
-    Ok(app.registry.upload(route.text("id").unwrap_or_default(), &route.caller).await?)
+    Ok(app.registry.ingest.upload(route.text("id").unwrap_or_default(), &route.caller).await?)
 }
 
 /// Find where an upload stands
@@ -150,14 +151,19 @@ pub async fn append_upload(
             "send `Content-Type: application/offset+octet-stream`",
         ));
     } else if number(&headers, "Upload-Offset")? != upload.received {
-        return Err(Error::UploadOffset { received: upload.received, size: upload.size }.into());
+        return Err(IngestError::UploadOffset { received: upload.received, size: upload.size }.into());
     } else if body.size_hint().lower() > upload.size - upload.received {
         return Err(Problem::invalid(format!("the body runs past the upload's length of {} bytes", upload.size)));
     }
     // In a task of its own, so that what has arrived is saved when the connection breaks.
-    let (slot, body, registry, expiry) =
-        (app.spool.slot()?, frames(body, &app), app.registry.clone(), app.upload_expiry);
-    let append = async move { (registry.append_upload(upload, body, expiry).await, slot).0 };
+    let slot = app.spool.slot()?;
+    let body = frames(body, &app);
+    let ingest = app.registry.ingest.clone();
+    let expiry = app.upload_expiry;
+    let append = async move {
+        let _slot = slot;
+        ingest.append_upload(upload, body, expiry).await
+    };
     let upload = app.tasks.spawn(append).await.map_err(std::io::Error::other)??;
     Ok((StatusCode::NO_CONTENT, progress(&upload)))
 }
@@ -165,6 +171,6 @@ pub async fn append_upload(
 /// Discard an upload
 #[utoipa::path(delete, path = "/v1/uploads/{id}", tag = "uploads", params(Tus), responses((status = 204, description = "Discarded.")))]
 pub async fn delete_upload(State(app): State<App>, route: Route, _: NoQuery, headers: HeaderMap) -> Answer<StatusCode> {
-    app.registry.delete_upload(&find(&app, &route, &headers).await?).await?;
+    app.registry.ingest.delete_upload(&find(&app, &route, &headers).await?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

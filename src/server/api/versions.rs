@@ -7,10 +7,13 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::App;
-use super::extract::{JsonBody, NoQuery, Page, Query, RawQuery, Route, Window};
+use super::extract::{JsonBody, Route};
+use super::paging::Page;
+use super::paging::Paging;
 use super::problem::Answer;
+use super::query::{NoQuery, RawQuery};
 use crate::analysis::TensorInfo;
-use crate::convert::Globs;
+use crate::manifest::{ManifestError, NameFilter};
 use crate::records::{Filter, Label, Model, ModelName, Scope, Sort, Status, Version, Warning};
 use crate::registry::{ModelPatch, VersionPatch};
 use crate::tensor::Real;
@@ -48,26 +51,22 @@ struct ModelListing {
     /// `name` (the default), `updated_at`, or `metric.NAME` of the latest version. A leading `-` reverses it.
     #[param(value_type = Option<String>)]
     sort: Option<Sort>,
-    /// The most items to give; 100 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List models
 ///
 /// With filters, the models that have a version which passes them.
-#[utoipa::path(get, path = "/v1/models", tag = "models", params(ModelListing, Filters),
+#[utoipa::path(get, path = "/v1/models", tag = "models", params(ModelListing, Paging, Filters),
     responses((status = 200, description = "A page of models.", body = Page<Model>)))]
 pub async fn list_models(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Model>>> {
     let filter = filter(&mut query)?;
-    let ModelListing { search, sort, limit, cursor } = query.rest()?;
-    let (window, search) = (Window::new(limit, cursor, 100)?, search.unwrap_or_default().to_lowercase());
+    let window = query.group::<Paging>()?.window(100)?;
+    let ModelListing { search, sort } = query.last_group()?;
+    let search = search.unwrap_or_default().to_lowercase();
     let sort = sort.unwrap_or(Sort { descending: false, field: "name".into() });
     let visible = |name: &ModelName| route.caller.reach(name).is_ok() && name.as_str().to_lowercase().contains(&search);
     let (models, is_ranked) =
-        app.registry.models(&filter, &sort, visible, window.skip(), window.limit as usize + 1).await?;
+        app.registry.models.models(&filter, &sort, visible, window.skip(), window.limit as usize + 1).await?;
     let warnings = if is_ranked || models.is_empty() { Vec::new() } else { unranked(&sort, "model's latest version") };
     Ok(Json(Page { warnings, ..window.counted(models) }))
 }
@@ -75,7 +74,7 @@ pub async fn list_models(State(app): State<App>, route: Route, mut query: RawQue
 /// Get a model
 #[utoipa::path(get, path = "/v1/models/{model}", tag = "models", responses((status = 200, description = "The model.", body = Model)))]
 pub async fn get_model(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Model>> {
-    Ok(Json(app.registry.model(&route.model()?).await?))
+    Ok(Json(app.registry.models.model(&route.model()?).await?))
 }
 
 /// Change a model's description, metric goals or retention
@@ -90,7 +89,7 @@ pub async fn patch_model(
     JsonBody(patch): JsonBody<ModelPatch>,
 ) -> Answer<Json<Model>> {
     route.caller.require(if patch.retention.is_some() { Scope::Admin } else { Scope::Write })?;
-    Ok(Json(app.registry.patch_model(&route.model()?, patch, route.actor()).await?))
+    Ok(Json(app.registry.models.patch_model(&route.model()?, patch, route.actor()).await?))
 }
 
 /// Delete a model and all its versions
@@ -99,7 +98,7 @@ pub async fn patch_model(
 #[utoipa::path(delete, path = "/v1/models/{model}", tag = "models", responses((status = 204, description = "Deleted.")))]
 pub async fn delete_model(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
     route.caller.require(Scope::Admin)?;
-    app.registry.delete_model(&route.model()?, route.actor()).await?;
+    app.registry.models.delete_model(&route.model()?, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -113,23 +112,19 @@ struct VersionListing {
     sort: Option<Sort>,
     #[param(inline)]
     status: Option<Status>,
-    /// The most items to give; 100 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List a model's versions
-#[utoipa::path(get, path = "/v1/models/{model}/versions", tag = "versions", params(VersionListing, Filters),
+#[utoipa::path(get, path = "/v1/models/{model}/versions", tag = "versions", params(VersionListing, Paging, Filters),
     responses((status = 200, description = "A page of versions.", body = Page<Version>)))]
 pub async fn list_versions(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Version>>> {
     let filter = filter(&mut query)?;
-    let VersionListing { sort, status, limit, cursor } = query.rest()?;
-    let (window, sort) =
-        (Window::new(limit, cursor, 100)?, sort.unwrap_or(Sort { descending: true, field: "version".into() }));
+    let window = query.group::<Paging>()?.window(100)?;
+    let VersionListing { sort, status } = query.last_group()?;
+    let sort = sort.unwrap_or(Sort { descending: true, field: "version".into() });
     let versions = app
         .registry
+        .models
         .versions(&route.model()?, &Filter { status, ..filter }, &sort, window.cursor, window.limit + 1)
         .await?;
     // Versions without the value come last, so the first tells.
@@ -155,7 +150,7 @@ fn unranked(sort: &Sort, what: &str) -> Vec<Warning> {
 #[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}", tag = "versions",
     responses((status = 200, description = "The version.", body = Version)))]
 pub async fn get_version(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Version>> {
-    Ok(Json(app.registry.version(&route.at()?).await?))
+    Ok(Json(app.registry.models.version(&route.at()?).await?))
 }
 
 /// Change a version's tags, metrics or description
@@ -167,7 +162,7 @@ pub async fn patch_version(
     _: NoQuery,
     JsonBody(patch): JsonBody<VersionPatch>,
 ) -> Answer<Json<Version>> {
-    Ok(Json(app.registry.patch_version(&route.at()?, patch, route.actor()).await?))
+    Ok(Json(app.registry.models.patch_version(&route.at()?, patch, route.actor()).await?))
 }
 
 /// Delete a version
@@ -175,7 +170,7 @@ pub async fn patch_version(
 /// A 409 while an alias points to it or a job needs it. Its number is never used again.
 #[utoipa::path(delete, path = "/v1/models/{model}/versions/{ref}", tag = "versions", responses((status = 204, description = "Deleted.")))]
 pub async fn delete_version(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
-    app.registry.delete_version(&route.at()?, route.actor()).await?;
+    app.registry.models.delete_version(&route.at()?, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -183,36 +178,28 @@ pub async fn delete_version(State(app): State<App>, route: Route, _: NoQuery) ->
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct TensorListing {
-    /// Only tensors that match this glob. Repeats.
-    include: Vec<String>,
-    /// No tensors that match this glob. Repeats.
-    exclude: Vec<String>,
     /// Another group of the checkpoint, such as `ema`.
     key: Option<String>,
-    /// The most items to give; 1,000 by default.
-    #[param(minimum = 1, maximum = 10000)]
-    limit: Option<u64>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
 }
 
 /// List a version's tensors, with their statistics
-#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/tensors", tag = "versions", params(TensorListing),
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/tensors", tag = "versions", params(NameFilter, TensorListing, Paging),
     responses((status = 200, description = "A page of tensors.", body = Page<TensorInfo>)))]
-pub async fn list_tensors(
-    State(app): State<App>,
-    route: Route,
-    Query(listing): Query<TensorListing>,
-) -> Answer<Json<Page<TensorInfo>>> {
-    let TensorListing { include, exclude, mut key, limit, cursor } = listing;
-    let (window, version) = (Window::new(limit, cursor, 1000)?, app.registry.version(&route.at()?).await?);
+pub async fn list_tensors(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<TensorInfo>>> {
+    let window = query.group::<Paging>()?.window(1000)?;
+    let names: NameFilter = query.group()?;
+    let TensorListing { mut key } = query.last_group()?;
+    let version = app.registry.models.version(&route.at()?).await?;
     key.take_if(|key| Some(&*key) == version.summary.weights.key.as_ref());
-    let manifest =
-        if key.is_some() { app.registry.source(&version).await? } else { app.registry.weights(&version).await? };
+    let manifest = if key.is_some() {
+        app.registry.export.source(&version).await?
+    } else {
+        app.registry.export.weights(&version).await?
+    };
     crate::cpu::run(move || {
-        let group = key.map(|key| manifest.group(&key)).transpose()?;
+        let group = key.map(|key| manifest.group(&key)).transpose().map_err(ManifestError::from)?;
         let entries = &group.as_ref().unwrap_or(&manifest.weights).entries;
-        let wanted = Globs::filter(&include, &exclude, entries.iter().map(|weight| weight.name.as_str()))?;
+        let wanted = names.wanted(entries.iter().map(|weight| weight.name.as_str()))?;
         let chosen = entries.iter().zip(wanted).filter(|(_, wanted)| *wanted).skip(window.skip());
         Ok(Json(window.counted(chosen.map(|(weight, _)| TensorInfo::new(&manifest, weight)))))
     })

@@ -1,9 +1,9 @@
 //! Commit ids. Clients cache everything under one for ever, missing files included, so an id fixes every answer:
 //! it is a digest of all that decides them, followed by the version's number.
 
-use crate::error::Error;
 use crate::formats::write;
 use crate::records::{Digest, ModelName, Reference, Version, VersionRef};
+use crate::registry::{Error, LookupError};
 use crate::server::api::{Answer, App, Problem};
 
 /// Raised by any change to which files a version has, or to how they are named or cut.
@@ -22,11 +22,13 @@ impl Commit {
         let missing = |detail: String| Problem::new(404, "version_not_found", detail);
         let number = number_in(revision);
         let reference = number.map_or_else(|| revision.parse(), |number| Ok(Reference::Number(number)));
-        let version = match app.registry.version(&VersionRef::new(model, reference.map_err(missing)?)).await {
-            Err(Error::NoVersion(_)) if revision == "main" => {
-                app.registry.version(&VersionRef::new(model, Reference::Latest)).await?
+        let version = match app.registry.models.version(&VersionRef::new(model, reference.map_err(missing)?)).await {
+            Err(Error::Lookup(LookupError::NoVersion(_))) if revision == "main" => {
+                app.registry.models.version(&VersionRef::new(model, Reference::Latest)).await?
             }
-            Err(Error::NoVersion(_)) => return Err(missing(format!("model `{model}` has no revision `{revision}`"))),
+            Err(Error::Lookup(LookupError::NoVersion(_))) => {
+                return Err(missing(format!("model `{model}` has no revision `{revision}`")));
+            }
             found => found?,
         };
         let id = id_of(app, &version).await?;
@@ -46,7 +48,8 @@ fn number_in(revision: &str) -> Option<i64> {
 }
 
 async fn id_of(app: &App, version: &Version) -> Answer<String> {
-    let (weights, summary) = (app.registry.weights(version).await?, &version.summary);
+    let weights = app.registry.export.weights(version).await?;
+    let summary = &version.summary;
     // The variant is no larger than the weights, so below the shard size, changing it changes no file and no id.
     let size: u64 = weights.dense().map(|(.., tensor)| tensor.view.len()).sum();
     let digest = Digest::of_json(&(

@@ -6,10 +6,9 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::cpu;
-use crate::error::{Error, Result};
-use crate::manifest::{Download, Selected};
+use crate::manifest::{Casting, Download, ManifestError, Selected};
 use crate::records::{Digest, FileInfo, Target, Version, split_path};
-use crate::registry::Prepared;
+use crate::registry::{Error, ExportError, Prepared, Result};
 use crate::server::api::{Answer, App, Problem};
 
 /// What libraries call a model's weights, and what each calls them as safetensors.
@@ -50,7 +49,7 @@ fn as_weights(path: &str) -> Option<(&str, &'static str)> {
 
 impl<'a> Layout<'a> {
     pub async fn of(app: &'a App, version: &'a Version) -> Result<Self> {
-        let source = app.registry.manifest(version.keys.source).await?;
+        let source = app.registry.export.manifest(version.ids.source).await?;
         let is_side = |file: &&FileInfo| source.files.iter().any(|kept| kept.side && kept.name == file.name);
         let (mut sides, checkpoint): (Vec<_>, Vec<_>) = version.summary.files.iter().partition(is_side);
         let (folder, stem) = checkpoint.iter().find_map(|file| as_weights(&file.name)).unwrap_or(("", "model"));
@@ -70,7 +69,8 @@ impl<'a> Layout<'a> {
         if weights.len() > 1 {
             match self.weights(&self.stem, Some(Target::Fp16)).await {
                 Ok(variant) if variant.len() > 1 => weights.extend(variant),
-                Ok(_) | Err(Error::Cast(_) | Error::OriginalReleased(_)) => {}
+                Ok(_)
+                | Err(Error::Manifest(ManifestError::Cast(_)) | Error::Export(ExportError::OriginalReleased(_))) => {}
                 Err(error) => return Err(error),
             }
         }
@@ -83,7 +83,7 @@ impl<'a> Layout<'a> {
 
     pub async fn file(&self, path: &str) -> Answer<Option<Prepared>> {
         if self.sides.iter().any(|file| file.name == path) {
-            return Ok(Some(self.app.registry.prepare_file(self.version, path).await?));
+            return Ok(Some(self.app.registry.export.prepare_file(self.version, path).await?));
         }
         let stem = as_weights(path).map(|(folder, stem)| format!("{folder}{stem}"));
         let Some(stem) = stem.filter(|stem| path.contains(".safetensors") && (*stem == self.stem || stem == "model"))
@@ -92,7 +92,9 @@ impl<'a> Layout<'a> {
         };
         let variant = path[path.rfind('/').unwrap_or(0)..].contains(".fp16").then_some(Target::Fp16);
         match self.weights(&stem, variant).await {
-            Err(error @ (Error::Cast(_) | Error::OriginalReleased(_))) if variant.is_some() => {
+            Err(
+                error @ (Error::Manifest(ManifestError::Cast(_)) | Error::Export(ExportError::OriginalReleased(_))),
+            ) if variant.is_some() => {
                 Err(Problem::new(404, "no_variant", format!("there is no fp16 variant: {error}")))
             }
             files => Ok(files?.remove(path)),
@@ -100,9 +102,17 @@ impl<'a> Layout<'a> {
     }
 
     async fn weights(&self, stem: &str, variant: Option<Target>) -> Result<BTreeMap<String, Prepared>> {
-        let selected =
-            self.app.registry.select(self.version, &Download { dtype: variant, ..Download::default() }).await?;
-        let (stem, shard_size) = (stem.to_owned(), self.app.shard_size);
+        let selected = self
+            .app
+            .registry
+            .export
+            .select(
+                self.version,
+                &Download { casting: Casting { dtype: variant, ..Casting::default() }, ..Download::default() },
+            )
+            .await?;
+        let stem = stem.to_owned();
+        let shard_size = self.app.shard_size;
         cpu::run(move || cut(selected, &stem, variant, shard_size)).await
     }
 }
@@ -115,7 +125,10 @@ fn cut(selected: Selected, stem: &str, variant: Option<Target>, size: u64) -> Re
         return Ok([(format!("{stem}{variant}.safetensors"), Prepared::new(selected)?)].into());
     }
     let (folder, name) = split_path(stem);
-    let (mut files, mut weight_map, mut total_size, count) = (BTreeMap::new(), BTreeMap::new(), 0, shards.len());
+    let mut files = BTreeMap::new();
+    let mut weight_map = BTreeMap::new();
+    let mut total_size = 0;
+    let count = shards.len();
     for (number, shard) in (1..).zip(shards) {
         let file = format!("{name}{variant}-{number:05}-of-{count:05}.safetensors");
         for (tensor, index) in &shard.contents.names {

@@ -18,9 +18,10 @@ use layout::Layout;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::error::Error;
 use crate::records::Digest;
-use crate::server::api::extract::{Query, Route};
+use crate::registry::Error;
+use crate::server::api::extract::Route;
+use crate::server::api::query::Query;
 use crate::server::api::send::{file_name, send};
 use crate::server::api::{Answer, App, Problem};
 
@@ -48,11 +49,12 @@ async fn commit(app: &App, route: &Route) -> Answer<Commit> {
 }
 
 fn no_entry(path: &str) -> Problem {
-    Error::NotFound { what: "file", name: path.into() }.into()
+    Error::not_found("file", path).into()
 }
 
 async fn resolve(State(app): State<App>, route: Route, request: Parts) -> Answer<Response> {
-    let (commit, path) = (commit(&app, &route).await?, route.text("path").unwrap_or_default());
+    let commit = commit(&app, &route).await?;
+    let path = route.text("path").unwrap_or_default();
     let answer = async {
         let prepared = Layout::of(&app, &commit.version).await?.file(path).await?.ok_or_else(|| no_entry(path))?;
         send(&app, &request, &file_name(&commit.version, &prepared), prepared).await
@@ -68,7 +70,7 @@ async fn describe(State(app): State<App>, route: Route) -> Answer<Json<Value>> {
         "id": version.model,
         "modelId": version.model,
         "sha": id,
-        "private": app.access.auth,
+        "private": app.admission.auth,
         "gated": false,
         "disabled": false,
         "createdAt": published,
@@ -106,7 +108,7 @@ async fn tree(State(app): State<App>, route: Route, Query(walk): Query<Walk>) ->
 
 /// Aliases are branches.
 async fn refs(State(app): State<App>, route: Route) -> Answer<Json<Value>> {
-    let model = app.registry.model(&route.model()?).await?;
+    let model = app.registry.models.model(&route.model()?).await?;
     let names: BTreeSet<&str> = model.aliases.keys().map(String::as_str).chain(model.latest.map(|_| "main")).collect();
     let mut branches = Vec::new();
     for name in names {
@@ -117,7 +119,7 @@ async fn refs(State(app): State<App>, route: Route) -> Answer<Json<Value>> {
 }
 
 async fn check_access(State(app): State<App>, route: Route) -> Answer<()> {
-    Ok(app.registry.model_id(&route.model()?).await.map(drop)?)
+    Ok(app.registry.models.model(&route.model()?).await.map(drop)?)
 }
 
 /// What `hf auth login` asks before it keeps a token.

@@ -14,7 +14,9 @@ use crate::analysis::diff::{Change, Diff, Scope, TensorDiff};
 use crate::analysis::printable;
 use crate::cpu;
 use crate::records::VersionRef;
-use crate::server::api::extract::{Query, Route, Window};
+use crate::server::api::extract::Route;
+use crate::server::api::paging::Window;
+use crate::server::api::query::Query;
 use crate::server::api::{Answer, App, Problem};
 
 const TENSORS: u64 = 50;
@@ -49,11 +51,13 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
     let resolve = async |text: &str| -> Answer<_> {
         let at: VersionRef = text.trim().parse().map_err(Problem::invalid)?;
         route.caller.reach(&at.model)?;
-        Ok(app.registry.version(&at).await?)
+        Ok(app.registry.models.version(&at).await?)
     };
-    let (old, new) = (resolve(&sides.from).await?, resolve(&sides.to).await?);
-    let (window, weights) = (Window::new(None, sides.cursor, TENSORS)?, app.registry.weights(&new).await?);
-    let diff = app.registry.diff(&old.at(), &new.at(), Scope::default()).await?;
+    let old = resolve(&sides.from).await?;
+    let new = resolve(&sides.to).await?;
+    let window = Window::new(None, sides.cursor, TENSORS)?;
+    let weights = app.registry.export.weights(&new).await?;
+    let diff = app.registry.export.diff(&old, &new, Scope::default()).await?;
     let (heat, diff) = cpu::run(move || (heat_map(&diff, &weights), diff)).await;
     let page = window.counted(diff.tensors.iter().skip(window.skip()));
     let pair = [("from", diff.from.as_str()), ("to", diff.to.as_str())];
@@ -97,7 +101,8 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
 }
 
 fn overview(diff: &Diff) -> Markup {
-    let (counts, total) = (&diff.summary, diff.total);
+    let counts = &diff.summary;
+    let total = diff.total;
     let structure = [
         ("Added", counts.added),
         ("Removed", counts.removed),

@@ -36,7 +36,7 @@ impl Page {
     }
 
     pub fn seen_by(self, caller: &Caller) -> Self {
-        Self { viewer: (caller.id != 0).then(|| caller.name.clone()), ..self }
+        Self { viewer: (caller.id.0 != 0).then(|| caller.name.clone()), ..self }
     }
 }
 

@@ -8,7 +8,9 @@ use super::frame::Page;
 use super::parts::{bytes, count, pager, saving, snippet, table, time, url};
 use super::snippets;
 use crate::records::{Filter, ModelName, Sort};
-use crate::server::api::extract::{Origin, Query, Route, Window};
+use crate::server::api::extract::{Origin, Route};
+use crate::server::api::paging::Window;
+use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
 const MODELS: u64 = 100;
@@ -26,11 +28,12 @@ pub async fn index(
     Origin(origin): Origin,
     Query(Search { search, cursor }): Query<Search>,
 ) -> Answer<Page> {
-    let (window, wanted) = (Window::new(None, cursor, MODELS)?, search.trim().to_lowercase());
+    let window = Window::new(None, cursor, MODELS)?;
+    let wanted = search.trim().to_lowercase();
     let visible = |name: &ModelName| route.caller.reach(name).is_ok() && name.as_str().to_lowercase().contains(&wanted);
     let newest = Sort { descending: true, field: "updated_at".into() };
     let (models, _) =
-        app.registry.models(&Filter::default(), &newest, visible, window.skip(), MODELS as usize + 1).await?;
+        app.registry.models.models(&Filter::default(), &newest, visible, window.skip(), MODELS as usize + 1).await?;
     let models = window.counted(models);
     let rows = html! {
         @for model in &models.items {
@@ -63,7 +66,7 @@ pub async fn index(
         } @else if wanted.is_empty() {
             section.card.padded {
                 p { "There is no model here yet. Publishing a checkpoint creates one:" }
-                (snippet(&snippets::publish(&origin, app.access.auth)))
+                (snippet(&snippets::publish(&origin, app.admission.auth)))
             }
         } @else {
             p.card.padded { "No model's name contains “" (search) "”." }

@@ -10,7 +10,9 @@ use super::plot::plot;
 use crate::analysis::metrics::Series;
 use crate::analysis::printable;
 use crate::records::{Filter, Sort, Version};
-use crate::server::api::extract::{Query, Route, Window};
+use crate::server::api::extract::Route;
+use crate::server::api::paging::Window;
+use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
 const VERSIONS: u64 = 50;
@@ -23,13 +25,17 @@ pub struct Position {
 }
 
 pub async fn model(State(app): State<App>, route: Route, Query(position): Query<Position>) -> Answer<Page> {
-    let (model, window) = (app.registry.model(&route.model()?).await?, Window::new(None, position.cursor, VERSIONS)?);
+    let model = app.registry.models.model(&route.model()?).await?;
+    let window = Window::new(None, position.cursor, VERSIONS)?;
     let newest = Sort { descending: true, field: "version".into() };
-    let versions = app.registry.versions(&model.name, &Filter::default(), &newest, window.cursor, VERSIONS + 1).await?;
+    let versions =
+        app.registry.models.versions(&model.name, &Filter::default(), &newest, window.cursor, VERSIONS + 1).await?;
     let versions = window.keyed(versions, |version| version.version);
-    let mut metrics: Vec<_> = app.registry.model_metrics(&model.name, None).await?.metrics.into_iter().collect();
+    let mut metrics: Vec<_> = app.registry.models.model_metrics(&model.name, None).await?.metrics.into_iter().collect();
     metrics.sort_by_key(|(_, series)| std::cmp::Reverse(series.series.len()));
-    let (path, uploaded, stored) = (format!("/models/{}", model.name), model.logical_bytes, model.stored_bytes);
+    let path = format!("/models/{}", model.name);
+    let uploaded = model.logical_bytes;
+    let stored = model.stored_bytes;
     let body = html! {
         div.heading {
             h1 { (model.name) }

@@ -9,9 +9,10 @@ use serde::Deserialize;
 
 use super::frame::Page;
 use super::parts::sentence;
-use crate::error::Error;
-use crate::server::api::extract::{Origin, RawQuery};
+use crate::registry::{AccessError, Error};
+use crate::server::api::extract::Origin;
 use crate::server::api::guard::COOKIE;
+use crate::server::api::query::RawQuery;
 use crate::server::api::{Answer, App, small_body};
 
 const MAX_FORM: u64 = 16 << 10;
@@ -35,7 +36,7 @@ pub fn form(next: Option<&str>, refusal: Option<&str>) -> Page {
 }
 
 pub async fn ask(State(app): State<App>) -> Response {
-    if app.access.auth { form(None, None).into_response() } else { Redirect::to("/").into_response() }
+    if app.admission.auth { form(None, None).into_response() } else { Redirect::to("/").into_response() }
 }
 
 #[derive(Deserialize)]
@@ -47,9 +48,10 @@ struct Credentials {
 pub async fn login(State(app): State<App>, Origin(origin): Origin, body: Body) -> Answer<Response> {
     let body = small_body(body, &app, MAX_FORM).await?;
     let Credentials { token, next } = RawQuery::parse(&String::from_utf8_lossy(&body))?.rest()?;
-    let (token, next) = (token.trim(), next.as_deref().filter(|next| is_local(next)));
-    match app.registry.authenticate(token).await {
-        Err(Error::Unauthenticated(refusal)) => {
+    let token = token.trim();
+    let next = next.as_deref().filter(|next| is_local(next));
+    match app.registry.access.authenticate(token).await {
+        Err(Error::Access(AccessError::Unauthenticated(refusal))) => {
             let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
             Ok((StatusCode::UNAUTHORIZED, challenge, form(next, Some(refusal))).into_response())
         }

@@ -7,7 +7,7 @@ use super::parts::{count, name, number, pager, percent, table, url};
 use crate::analysis::TensorInfo;
 use crate::manifest::Manifest;
 use crate::server::api::Answer;
-use crate::server::api::extract::Window;
+use crate::server::api::paging::Window;
 
 const TENSORS: u64 = 200;
 

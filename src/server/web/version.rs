@@ -9,7 +9,8 @@ use super::snippets;
 use super::tensors::{Listing, tensors};
 use crate::manifest::Manifest;
 use crate::records::{CastReport, Job, Kept, Status, Version, VersionRef, quoted};
-use crate::server::api::extract::{Origin, Query, Route};
+use crate::server::api::extract::{Origin, Route};
+use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
 const CAST_ROWS: usize = 10;
@@ -23,10 +24,11 @@ pub async fn version(
     Query(listing): Query<Listing>,
 ) -> Answer<Page> {
     let at = route.at()?;
-    let version = app.registry.version(&at).await?;
-    let (weights, source) =
-        (app.registry.manifest(version.keys.weights).await?, app.registry.manifest(version.keys.source).await?);
-    let (jobs, summary) = (jobs(&app, &version).await?, &version.summary);
+    let version = app.registry.models.version(&at).await?;
+    let weights = app.registry.export.manifest(version.ids.weights).await?;
+    let source = app.registry.export.manifest(version.ids.source).await?;
+    let jobs = jobs(&app, &version).await?;
+    let summary = &version.summary;
     let download = format!("/v1{}/download", version_url(&version.at()));
     let is_ready = version.status == Status::Ready;
     let body = html! {
@@ -56,7 +58,7 @@ pub async fn version(
                     @for format in ["safetensors", "pt", "npz"] { a.button href={ (download) "?format=" (format) } { (format) } }
                 }
             }
-            (snippets::loading(&origin, app.access.auth, &at, &version))
+            (snippets::loading(&origin, app.admission.auth, &at, &version))
         }
         div.columns {
             section { h2 { "About" } (about(&version)) }
@@ -71,18 +73,19 @@ pub async fn version(
 /// The cast made at publish, and the newest of the others, with their reports.
 async fn jobs(app: &App, version: &Version) -> Answer<Vec<Job>> {
     let own = version.summary.normalization.cast.as_ref().and_then(|cast| cast.job);
-    let mut conn = app.registry.catalog.read().await?;
-    let newest = conn.jobs(Some(version.keys.id), None, i64::MAX, JOBS).await?;
+    let newest = app.registry.derive.jobs(Some(version.ids.version), None, i64::MAX, JOBS).await?;
     let mut jobs = Vec::new();
     for id in own.into_iter().chain(newest.iter().map(|job| job.id).filter(|&id| Some(id) != own)) {
-        jobs.extend(conn.job(id).await?);
+        jobs.push(app.registry.derive.job(id).await?);
     }
     Ok(jobs)
 }
 
 fn about(version: &Version) -> Markup {
-    let (summary, provenance) = (&version.summary, &version.summary.provenance);
-    let (ties, stripped) = (&summary.normalization.ties, &summary.normalization.stripped);
+    let summary = &version.summary;
+    let provenance = &version.summary.provenance;
+    let ties = &summary.normalization.ties;
+    let stripped = &summary.normalization.stripped;
     html! {
         dl.card.facts {
             dt { "Published" } dd { (time(version.created_at)) " UTC" }

@@ -1,0 +1,100 @@
+//! How values go into statements and come out of rows. A column is an integer, a double, text or bytes.
+
+use sqlx::error::BoxDynError;
+use sqlx::{Database, Decode, Type};
+
+use super::PackKey;
+use crate::records::*;
+use crate::tensor::Real;
+
+pub(super) enum Arg {
+    Int(Option<i64>),
+    Real(Option<f64>),
+    Text(Option<String>),
+    Bytes(Option<Vec<u8>>),
+}
+
+macro_rules! arguments {
+    ($($($from:ty),+ => $variant:ident($convert:expr);)*) => {$($(
+        impl From<$from> for Arg {
+            fn from(value: $from) -> Self {
+                Some(value).into()
+            }
+        }
+
+        impl From<Option<$from>> for Arg {
+            fn from(value: Option<$from>) -> Self {
+                Self::$variant(value.and_then($convert))
+            }
+        }
+    )+)*};
+}
+
+arguments! {
+    i64 => Int(Some);
+    bool => Int(|value| Some(value.into()));
+    u64 => Int(|value| Some(value as i64));
+    HolderId, JobId, ModelId, TokenId, VersionId, Time => Int(|value| Some(value.0));
+    // SQLite has no NaN, so NULL stands for it in both databases.
+    Real => Real(|value| (!value.0.is_nan()).then_some(value.0));
+    String => Text(Some);
+    &str => Text(|value| Some(value.into()));
+    &AliasName, &Label, &ModelName, &PackKey => Text(|value| Some(value.as_str().into()));
+    Vec<u8> => Bytes(Some);
+    Digest => Bytes(|value| Some(value.0.into()));
+}
+
+macro_rules! columns {
+    ($($($to:ty),+ => $stored:ty, $convert:expr;)*) => {$($(
+        impl<DB: Database> Type<DB> for $to where $stored: Type<DB> {
+            fn type_info() -> DB::TypeInfo {
+                <$stored>::type_info()
+            }
+
+            fn compatible(found: &DB::TypeInfo) -> bool {
+                <$stored>::compatible(found)
+            }
+        }
+
+        impl<'r, DB: Database> Decode<'r, DB> for $to where $stored: Decode<'r, DB> {
+            fn decode(value: DB::ValueRef<'r>) -> Result<Self, BoxDynError> {
+                let convert: fn($stored) -> Result<Self, BoxDynError> = $convert;
+                convert(<$stored>::decode(value)?)
+            }
+        }
+    )+)*};
+}
+
+columns! {
+    HolderId, JobId, ModelId, TokenId, VersionId, Time => i64, |value| Ok(Self(value));
+    Real => Option<f64>, |value| Ok(Self(value.unwrap_or(f64::NAN)));
+    AliasName, ModelName, PackKey => String, |text| Ok(Self(text));
+    JobStatus, Status => String, |word| Ok(serde_json::from_value(word.into())?);
+    CastReport, Cause, Gate, ModelSettings, Purpose, Recipe, Scope, Summary, Worker
+        => String, |text| Ok(serde_json::from_str(&text)?);
+    Digest => Vec<u8>, |bytes| Ok(bytes.try_into()?);
+}
+
+/// Reads a record from the columns that are named as its fields, as `derive(FromRow)` does for the catalog's own types.
+macro_rules! from_row {
+    ($record:ty { $($field:ident),* }) => {
+        from_row!($record, sqlx::postgres::PgRow, $($field),*);
+        from_row!($record, sqlx::sqlite::SqliteRow, $($field),*);
+    };
+    ($record:ty, $row:ty, $($field:ident),*) => {
+        impl sqlx::FromRow<'_, $row> for $record {
+            fn from_row(row: &$row) -> sqlx::Result<Self> {
+                Ok(Self { $($field: sqlx::Row::try_get(row, stringify!($field))?),* })
+            }
+        }
+    };
+}
+pub(super) use from_row;
+
+pub(super) fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("plain data serializes")
+}
+
+pub(super) fn parsed<T: serde::de::DeserializeOwned>(text: &str) -> super::Result<T> {
+    serde_json::from_str(text).map_err(super::CatalogError::other)
+}

@@ -1,0 +1,46 @@
+//! Why stored bytes could not be read or written.
+
+use std::error::Error;
+use std::io;
+
+use crate::catalog::CatalogError;
+use crate::records::{Digest, HolderId};
+
+pub type Result<T, E = ChunkError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ChunkError {
+    #[error(
+        "stored chunk {0} is damaged or missing, so nothing wrong was served; run `statehouse fsck`, and publish the same file again to repair it"
+    )]
+    Damaged(Digest),
+    #[error(
+        "this version's manifest is damaged or missing, so nothing wrong was served; publish the same file again to repair it"
+    )]
+    DamagedManifest,
+    #[error("the content of deleted version `{0}` does not exist")]
+    Collected(HolderId),
+    #[error("the work took longer than its lease and was collected; nothing was stored, so try again")]
+    LeaseLost,
+    #[error("the disk of the object store is full")]
+    Full,
+    #[error("the object store failed: {0}")]
+    Bucket(object_store::Error),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error("a local operation failed: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// Whether an error, or any of its causes, is a full disk.
+pub fn is_full(error: &(dyn Error + 'static)) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge))
+        || error.source().is_some_and(is_full)
+}
+
+impl From<object_store::Error> for ChunkError {
+    fn from(error: object_store::Error) -> Self {
+        if is_full(&error) { Self::Full } else { Self::Bucket(error) }
+    }
+}

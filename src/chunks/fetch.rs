@@ -1,0 +1,118 @@
+//! Verified reads of chunks. Bytes leave here only if they match their hash.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+
+use super::{ChunkError, ChunkStore, Result};
+use crate::catalog::Location;
+use crate::codec;
+use crate::cpu::{self, Buffer};
+use crate::records::Digest;
+
+/// Chunks this close in a pack are fetched in one request.
+const GAP: u64 = 16 << 10;
+
+pub(super) type Locations = Arc<HashMap<Digest, Location>>;
+
+/// Encoded chunks with their bases. Those that the store has lost are absent or short.
+#[derive(Default)]
+pub(super) struct Fetched(pub HashMap<Digest, (Location, Bytes)>);
+
+impl Fetched {
+    pub fn decode(&self, hash: Digest) -> Result<Bytes> {
+        // A right result proves its bases too, so they are hashed only to find out which link is at fault.
+        self.decode_checking(hash, false).or_else(|_| self.decode_checking(hash, true)).map(Bytes::from)
+    }
+
+    fn decode_checking(&self, hash: Digest, every_link: bool) -> Result<Buffer> {
+        let mut chain = Vec::new();
+        let mut next = Some(hash);
+        while let Some(link) = next {
+            let entry = self.0.get(&link).filter(|_| chain.len() <= self.0.len()).ok_or(ChunkError::Damaged(link))?;
+            next = entry.0.base;
+            chain.push(entry);
+        }
+        let mut plain = None;
+        for (location, encoded) in chain.into_iter().rev() {
+            let decoded = codec::decode(encoded, location.size as usize, plain.as_deref()).ok();
+            let is_right =
+                |bytes: &Buffer| !(every_link || location.hash == hash) || Digest::of(bytes) == location.hash;
+            plain = Some(decoded.filter(is_right).ok_or(ChunkError::Damaged(location.hash))?);
+        }
+        plain.ok_or(ChunkError::Damaged(hash))
+    }
+
+    fn is_whole(&self) -> bool {
+        self.0.values().all(|(location, bytes)| bytes.len() as u64 == location.stored_size)
+    }
+}
+
+impl ChunkStore {
+    pub(super) async fn locate(&self, hashes: Vec<Digest>) -> Result<Locations> {
+        Ok(Arc::new(self.catalog.read().await?.locate(hashes).await?))
+    }
+
+    /// Fetches chunks and their bases. If a pack has gone, its chunks may have moved, so they are looked up again.
+    pub(super) async fn fetch(&self, hashes: &[Digest], locations: &Locations) -> Result<Fetched> {
+        let fetched = self.fetch_from(hashes, locations).await?;
+        if fetched.is_whole() {
+            Ok(fetched)
+        } else {
+            self.fetch_from(hashes, &self.locate(hashes.to_vec()).await?).await
+        }
+    }
+
+    /// The plain bytes of whole chunks, in order.
+    pub async fn read_chunks(&self, hashes: Vec<Digest>) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let store = self.clone();
+        let locations = self.locate(hashes.clone()).await?;
+        let read = move |batch: Vec<Digest>| {
+            let store = store.clone();
+            let locations = locations.clone();
+            cpu::spawn(async move {
+                let fetched = store.fetch(&batch, &locations).await?;
+                cpu::run(move || batch.into_iter().map(|hash| fetched.decode(hash)).collect::<Result<Vec<_>>>()).await
+            })
+        };
+        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
+        Ok(batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed())
+    }
+
+    async fn fetch_from(&self, hashes: &[Digest], locations: &Locations) -> Result<Fetched> {
+        let mut needed = HashMap::new();
+        for &hash in hashes {
+            let mut next = locations.get(&hash);
+            while let Some(location) =
+                next.filter(|location| needed.insert(location.hash, (*location).clone()).is_none())
+            {
+                next = location.base.and_then(|base| locations.get(&base));
+            }
+        }
+        let mut needed: Vec<Location> = needed.into_values().collect();
+        needed.sort_unstable_by(|a, b| (&a.pack, a.start).cmp(&(&b.pack, b.start)));
+        let runs: Vec<Vec<Location>> = needed
+            .chunk_by(|a, b| a.pack == b.pack && b.start <= a.start + a.stored_size + GAP)
+            .map(<[_]>::to_vec)
+            .collect();
+        let read = |run: Vec<Location>| async move {
+            let ranges = run.iter().map(|chunk| chunk.start..chunk.start + chunk.stored_size).collect();
+            let parts = self.bucket.get(&run[0].pack, ranges).await?;
+            Ok::<_, ChunkError>(run.into_iter().zip(parts).map(|(chunk, bytes)| (chunk.hash, (chunk, bytes))))
+        };
+        let runs: Vec<_> = stream::iter(runs).map(read).buffer_unordered(8).try_collect().await?;
+        Ok(Fetched(runs.into_iter().flatten().collect()))
+    }
+
+    /// Records the damage that a failed read found, so that the next publish of those bytes repairs it.
+    pub(super) async fn mark_damaged(&self, error: &ChunkError, fetched: &Fetched) {
+        let ChunkError::Damaged(hash) = error else { return };
+        tracing::error!(chunk = %hash, "a stored chunk is damaged or missing");
+        if let Some(location) = fetched.0.get(hash).map(|(location, _)| location.clone()) {
+            let catalog = self.catalog.clone();
+            super::note_damage(async move { Ok(catalog.write().await?.mark_damaged(&location).await?) }).await;
+        }
+    }
+}

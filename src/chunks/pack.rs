@@ -1,0 +1,154 @@
+//! Builds and writes one pack. It is recorded before it is written, so whatever a failure leaves is known to the
+//! collector.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+
+use bytes::Bytes;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+
+use super::fetch::Fetched;
+use super::lease::retry;
+use super::{ChunkStore, Result};
+use crate::catalog::{Location, PackKey};
+use crate::codec;
+use crate::cpu;
+use crate::manifest::Spooled;
+use crate::records::{Digest, HolderId};
+use crate::tensor::{BLOCK, Dtype};
+
+/// The most deltas between a chunk and one that stands alone.
+const MAX_DEPTH: i64 = 4;
+
+pub struct NewChunk {
+    pub hash: Digest,
+    pub dtype: Option<Dtype>,
+    /// The chunk in the same place in the parent.
+    pub base: Option<Digest>,
+    pub data: Data,
+}
+
+pub enum Data {
+    Spooled(Spooled),
+    Memory(Bytes),
+}
+
+impl Data {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Spooled(chunk) => chunk.len(),
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    fn read(&self) -> io::Result<Bytes> {
+        match self {
+            Self::Memory(bytes) => Ok(bytes.clone()),
+            Self::Spooled(chunk) => {
+                let bytes = Some(chunk.read()?).filter(|bytes| crc32fast::hash(bytes) == chunk.crc32);
+                bytes.map(Bytes::from).ok_or_else(|| io::Error::other("the spool changed after it was hashed"))
+            }
+        }
+    }
+}
+
+/// A durable object whose chunks have no rows yet, so that nothing else can depend on it.
+pub(super) struct Pack {
+    pub key: PackKey,
+    pub chunks: Vec<Location>,
+}
+
+pub(super) struct Written {
+    /// Chunks and bases that were stored already. The writer references them now, so that no collection takes them.
+    pub claimed: HashSet<Digest>,
+    pub pack: Option<Pack>,
+}
+
+impl ChunkStore {
+    /// Writes those of the chunks that are not stored already, if there are any.
+    pub(super) async fn write_pack(&self, writer: HolderId, mut chunks: Vec<NewChunk>) -> Result<Written> {
+        let locations =
+            self.locate(chunks.iter().flat_map(|chunk| chunk.base.into_iter().chain([chunk.hash])).collect()).await?;
+        for chunk in &mut chunks {
+            // A chunk that has a row needs no base, or is being repaired and must then stand alone.
+            let usable = |base: &Digest| locations.get(base).is_some_and(|base| base.depth < MAX_DEPTH);
+            chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
+        }
+        let stored = chunks.iter().map(|chunk| chunk.base.unwrap_or(chunk.hash));
+        let claimed = self.claim(writer, stored.filter(|hash| locations.contains_key(hash)).collect(), false).await?;
+        chunks.retain(|chunk| !claimed.contains(&chunk.hash));
+        chunks.iter_mut().for_each(|chunk| chunk.base = chunk.base.filter(|base| claimed.contains(base)));
+        if chunks.is_empty() {
+            return Ok(Written { claimed, pack: None });
+        }
+        let encode = |group: Vec<NewChunk>| {
+            let store = self.clone();
+            let locations = locations.clone();
+            cpu::spawn(async move {
+                let bases =
+                    store.fetch(&group.iter().filter_map(|chunk| chunk.base).collect::<Vec<_>>(), &locations).await?;
+                cpu::run(move || group.into_iter().map(|chunk| encode(&chunk, &bases)).collect::<Result<Vec<_>>>())
+                    .await
+            })
+        };
+        let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
+        let encoded: Vec<Vec<_>> = stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
+        let (mut chunks, payload): (Vec<Location>, Vec<Bytes>) = encoded.into_iter().flatten().unzip();
+        let key = self.put_pack(writer, payload).await?;
+        let mut start = 0;
+        for chunk in &mut chunks {
+            chunk.pack = key.clone();
+            chunk.start = start;
+            start += chunk.stored_size;
+        }
+        Ok(Written { claimed, pack: Some(Pack { key, chunks }) })
+    }
+
+    /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.
+    pub async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>, any: bool) -> Result<HashSet<Digest>> {
+        if hashes.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let hashes = Vec::from_iter(hashes);
+        retry(|| async {
+            let mut tx = self.catalog.begin().await?;
+            let claimed = tx.claim_chunks(holder, &hashes, any).await?;
+            tx.commit().await?;
+            Ok(claimed)
+        })
+        .await
+    }
+
+    /// Records and writes an object of encoded chunks, and gives its key.
+    pub(super) async fn put_pack(&self, writer: HolderId, chunks: Vec<Bytes>) -> Result<PackKey> {
+        let size = chunks.iter().map(|chunk| chunk.len() as u64).sum();
+        let key = retry(|| async { Ok(self.catalog.write().await?.new_pack(writer, size).await?) }).await?;
+        self.bucket.put(&key, coalesced(chunks)).await?;
+        Ok(key)
+    }
+}
+
+fn encode(chunk: &NewChunk, bases: &Fetched) -> Result<(Location, Bytes)> {
+    let plain = chunk.data.read()?;
+    // A base that cannot be read is no reason to fail.
+    let base = chunk.base.and_then(|hash| Some((&bases.0.get(&hash)?.0, bases.decode(hash).ok()?)));
+    let encoded = codec::encode(&plain, chunk.dtype, base.as_ref().map(|(_, bytes)| &**bytes))?;
+    let base = base.map(|(location, _)| location).filter(|_| encoded.is_delta);
+    let location = Location {
+        hash: chunk.hash,
+        size: plain.len() as u64,
+        pack: PackKey::default(),
+        start: 0,
+        stored_size: encoded.bytes.len() as u64,
+        base: base.map(|base| base.hash),
+        depth: base.map_or(0, |base| base.depth + 1),
+        damaged: false,
+    };
+    Ok((location, encoded.bytes))
+}
+
+/// Joins runs of small buffers, so that each is not a write of its own.
+pub fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
+    let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
+    runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
+}

@@ -1,0 +1,56 @@
+//! The values of flags that several commands have.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::Result;
+use reqwest::Url;
+
+use crate::client::Client;
+use crate::records::Label;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct Remote {
+    /// The registry's address
+    #[arg(long, env = "STATEHOUSE_URL", default_value = "http://127.0.0.1:8080", value_parser = address, hide_env_values = true)]
+    url: Url,
+    /// A token, for a server that runs with --auth
+    #[arg(long, env = "STATEHOUSE_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// How many times in a row to try again without getting further
+    #[arg(long, env = "STATEHOUSE_RETRIES", default_value_t = 5)]
+    retries: u32,
+    /// How long a connection or a transfer may stand still before it is tried again
+    #[arg(long, env = "STATEHOUSE_STALL_TIMEOUT", default_value = "60s", value_parser = duration)]
+    stall_timeout: Duration,
+}
+
+impl Remote {
+    pub fn client(self) -> Result<Client> {
+        Client::new(self.url, self.token.as_deref(), self.retries, self.stall_timeout)
+    }
+}
+
+fn address(text: &str) -> Result<Url, String> {
+    let url = if text.contains("://") { text.parse() } else { format!("http://{text}").parse::<Url>() };
+    Some(url.map_err(|error| error.to_string())?)
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or("it must start with http:// or https://".into())
+}
+
+/// A flag's `NAME=VALUE`.
+pub fn labelled<T: std::str::FromStr<Err: Display>>(text: &str) -> Result<(Label, T), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.parse()?, value.parse().map_err(|error| format!("{error}"))?))
+}
+
+/// A duration such as `90s` or `7d`. A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+}
+
+/// A size such as `500MB` or `2GiB`. A bare number is bytes.
+pub fn size(text: &str) -> Result<u64, String> {
+    text.parse::<bytesize::ByteSize>().map(|size| size.as_u64())
+}

@@ -1,0 +1,75 @@
+//! Who is asking, and what they may do.
+
+use std::sync::Arc;
+
+use globset::{Glob, GlobSet};
+
+use crate::records::{ModelName, Scope, Time, Token, TokenId};
+use crate::registry::{Error, Result};
+
+#[derive(Debug, thiserror::Error)]
+pub enum AccessError {
+    #[error("{0}")]
+    Unauthenticated(&'static str),
+    #[error("{0}")]
+    Forbidden(String),
+}
+
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub name: String,
+    /// The token's id; 0 on an open server.
+    pub id: TokenId,
+    scope: Scope,
+    models: Option<Arc<GlobSet>>,
+}
+
+pub(super) fn globs(patterns: &[String]) -> Result<Option<Arc<GlobSet>>> {
+    let set = patterns.iter().map(|pattern| Glob::new(pattern)).collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
+    Ok(Some(Arc::new(set.map_err(|error| Error::Invalid(error.to_string()))?)).filter(|_| !patterns.is_empty()))
+}
+
+impl Caller {
+    pub fn anonymous() -> Self {
+        Self { name: "anonymous".into(), id: TokenId(0), scope: Scope::Admin, models: None }
+    }
+
+    pub(super) fn of(token: Option<Token>) -> Result<Self> {
+        match token {
+            None => Err(AccessError::Unauthenticated("this token is not known here").into()),
+            Some(token) if token.revoked_at.is_some() => {
+                Err(AccessError::Unauthenticated("this token has been revoked").into())
+            }
+            Some(token) if token.expires_at.is_some_and(|end| end <= Time::now()) => {
+                Err(AccessError::Unauthenticated("this token has expired").into())
+            }
+            Some(token) => {
+                Ok(Self { models: globs(&token.models)?, name: token.name, id: token.id, scope: token.scope })
+            }
+        }
+    }
+
+    pub fn require(&self, scope: Scope) -> Result<(), AccessError> {
+        let refusal = || {
+            AccessError::Forbidden(format!(
+                "this takes the {} scope, and the token has {}",
+                scope.name(),
+                self.scope.name()
+            ))
+        };
+        (self.scope >= scope).then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn reach(&self, model: &ModelName) -> Result<(), AccessError> {
+        let refusal = || AccessError::Forbidden(format!("this token does not reach model `{model}`"));
+        self.models.as_ref().is_none_or(|models| models.is_match(model.as_str())).then_some(()).ok_or_else(refusal)
+    }
+
+    /// For what affects the whole registry.
+    pub fn require_operator(&self) -> Result<(), AccessError> {
+        self.require(Scope::Admin)?;
+        self.models.is_none().then_some(()).ok_or_else(|| {
+            AccessError::Forbidden("this takes an admin token that is not limited to some models".into())
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! Decides what version an upload would make, or refuses it. Nothing here reads or writes the registry.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{IngestError, Options, Publish};
+use crate::convert::CastPlan;
+use crate::formats::Upload;
+use crate::manifest::{Inspection, Item, Manifest, Scores, Weight};
+use crate::records::{
+    CastInfo, Digest, Goal, Kept, Label, Purpose, Recipe, Status, Summary, Time, Version, VersionIds, Warning, quoted,
+};
+use crate::registry::Result;
+use crate::registry::promote::Candidate;
+use crate::tensor::{Opaque, Real};
+
+/// What a publish is known by, before its files are read.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    /// Of the files.
+    contents: Digest,
+    /// Of the files and the parameters, for an idempotency key.
+    pub request: Digest,
+}
+
+impl Identity {
+    pub fn of(publish: &Publish, upload: &Upload) -> Self {
+        // A lone file is the same file under any name.
+        let is_named = upload.files.len() > 1;
+        let mut files: Vec<_> = upload.files.iter().map(|file| (file.sha256, is_named.then_some(&file.name))).collect();
+        files.sort();
+        let contents = Digest::of_json(&files);
+        let options = Options { sha256: Vec::new(), upload: Vec::new(), ..publish.options.clone() };
+        Self { contents, request: Digest::of_json(&(contents, options, &publish.labels)) }
+    }
+}
+
+/// An upload that has been read and accepted.
+pub struct Accepted {
+    pub manifest: Arc<Manifest>,
+    /// The version that it would be.
+    pub version: Version,
+    pub recipe: Option<Recipe>,
+    made_infinite: Vec<String>,
+    /// The goals that the checkpoint states.
+    pub goals: BTreeMap<Label, Goal>,
+    /// Equal for two publishes that give the same weights from the same files.
+    pub fingerprint: Digest,
+    pub request: Digest,
+}
+
+impl Accepted {
+    pub fn new(publish: &Publish, identity: Identity, inspection: Inspection) -> Result<Self> {
+        let Inspection { manifest, mut summary, scores, .. } = inspection;
+        let Scores { step, mut metrics, goals, .. } = scores;
+        let Publish { model, options, labels, .. } = publish;
+        let recipe = options.casting.recipe(None)?;
+        let weights = &summary.weights;
+        let mut fingerprint =
+            Digest::of_json(&(identity.contents, weights.digest, &weights.key, &recipe, options.purpose()));
+        let mut made_infinite = Vec::new();
+        if let Some(recipe) = &recipe {
+            let plan = manifest.plan_cast(&manifest.weights, recipe, &[], true)?;
+            // A version whose cast narrowed its codes or scales is not the one that this publish makes.
+            if plan.kept.values().any(|&reason| reason == Kept::Quantized) {
+                fingerprint = Digest::of_json(&(fingerprint, Kept::Quantized));
+            }
+            describe_cast(&mut summary, &manifest, recipe, &plan);
+            made_infinite = plan.made_infinite;
+        }
+        if options.purpose() == Purpose::Replace {
+            check_release(&mut summary, &manifest)?;
+        }
+        metrics.extend(labels.metrics.clone());
+        let version = Version {
+            model: model.clone(),
+            version: 0,
+            status: Status::Ready,
+            created_at: Time::now(),
+            summary,
+            step: options.step.or(step),
+            description: options.description.clone(),
+            metrics: metrics.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            tags: labels.tags.iter().map(|(name, value)| (name.to_string(), value.clone())).collect(),
+            aliases: options.alias.iter().map(ToString::to_string).collect(),
+            parent: None,
+            stored_bytes: 0,
+            job: None,
+            ids: VersionIds::default(),
+        };
+        let manifest = Arc::new(manifest);
+        Ok(Self { manifest, version, recipe, made_infinite, goals, fingerprint, request: identity.request })
+    }
+
+    pub fn candidate<'a>(&'a self, metrics: &'a BTreeMap<String, Real>) -> Candidate<'a> {
+        Candidate { manifest: &self.manifest, made_infinite: &self.made_infinite, metrics, goals: &self.goals }
+    }
+}
+
+/// Makes the summary say what the weights will be once they are cast.
+fn describe_cast(summary: &mut Summary, manifest: &Manifest, recipe: &Recipe, plan: &CastPlan) {
+    summary.weights.dtypes.clear();
+    for (_, id, tensor) in manifest.dense() {
+        let dtype = plan.conversions.get(&id).map_or(tensor.view.dtype, |conversion| conversion.to);
+        *summary.weights.dtypes.entry(dtype).or_default() += 1;
+    }
+    summary.warnings.extend(plan.warnings.clone());
+    let Recipe { dtype: target, keep, overflow } = recipe.clone();
+    summary.normalization.cast =
+        target.dtype().map(|dtype| CastInfo { dtype, target, keep, overflow, device: None, job: None });
+}
+
+/// Refuses to release an original that alone can carry some weights, and warns of its other groups.
+fn check_release(summary: &mut Summary, manifest: &Manifest) -> Result<(), IngestError> {
+    let is_lost = |weight: &&Weight| matches!(weight.item, Item::Opaque(kind) if kind != Opaque::Uninitialized);
+    let lost = quoted(manifest.weights.entries.iter().filter(is_lost).map(|weight| &weight.name));
+    if !lost.is_empty() {
+        return Err(IngestError::OriginalNeeded(lost));
+    }
+    if !summary.provenance.groups.is_empty() {
+        let groups = quoted(summary.provenance.groups.iter().map(|group| &group.key));
+        let message = format!("`keep_original=false` does not keep {groups}");
+        summary.warnings.push(Warning::new("groups_released", message));
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! The one way in: a [`Draft`] collects files, and is then published.
+
+mod accept;
+mod draft;
+mod forecast;
+mod goals;
+mod options;
+mod publish;
+mod repair;
+mod resumable;
+mod spool;
+mod spool_writer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use draft::Draft;
+pub use options::{Labels, Options, Publish};
+pub use publish::Published;
+pub use spool::Spool;
+
+use crate::catalog::Catalog;
+use crate::chunks::ChunkStore;
+use crate::records::{Digest, VersionRef};
+use crate::registry::{Derive, Promote};
+
+#[derive(Debug, thiserror::Error)]
+pub enum IngestError {
+    #[error(
+        "the upload's SHA-256 is {found}, not the stated {stated}; it was damaged on the way, or the digest is another file's"
+    )]
+    DigestMismatch { stated: Digest, found: Digest },
+    #[error("this Idempotency-Key was already used with other bytes or parameters; use a new key")]
+    KeyReused,
+    #[error("`keep_original=false` would lose {0}, which only the original can carry")]
+    OriginalNeeded(String),
+    #[error("the parent `{0}` does not exist")]
+    UnknownParent(VersionRef),
+    #[error("the upload has {received} of its {size} bytes; continue from that offset")]
+    UploadOffset { received: u64, size: u64 },
+    #[error("the upload is over the limit of {0} bytes, which the server's --max-upload sets")]
+    TooLarge(u64),
+    #[error("the server is busy with other uploads; try again shortly")]
+    Busy,
+    #[error("uploads in progress may use {0} bytes of spool, which --max-spool sets")]
+    SpoolLimit(u64),
+    #[error("the request's body stopped arriving")]
+    Stalled,
+    #[error("the request's body could not be read: {0}")]
+    Body(String),
+}
+
+/// Takes files, and makes versions of them.
+#[derive(Clone)]
+pub struct Ingest {
+    pub(super) catalog: Catalog,
+    pub(super) chunks: ChunkStore,
+    pub(super) promote: Promote,
+    pub(super) derive: Derive,
+    pub(super) spool: Arc<Path>,
+}

@@ -1,0 +1,249 @@
+//! Publishing: read and check everything, store the chunks under a lease, then make the version in one transaction.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::accept::{Accepted, Identity};
+use super::goals::{adopt_goals, overruled_goals};
+use super::{Draft, Ingest, IngestError, Publish};
+use crate::catalog::{Conn, Locked, NewVersion};
+use crate::chunks::{ChunkError, Lease};
+use crate::records::{Cause, Digest, ModelId, Mover, Purpose, Reference, Status, Version, VersionId, VersionRef};
+use crate::registry::promote::GateCheck;
+use crate::registry::{Result, Stopwatch};
+
+#[derive(Serialize, Deserialize)]
+pub struct Published {
+    pub version: Version,
+    /// False when an earlier publish had made it, and in a dry run.
+    pub created: bool,
+}
+
+/// A draft's content, durable in the store.
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub lease: &'a Lease,
+    /// What it added to the store.
+    pub bytes: u64,
+}
+
+impl Ingest {
+    pub async fn publish(&self, mut draft: Draft<'_>, stopwatch: &mut Stopwatch) -> Result<Published> {
+        let publish = draft.publish;
+        let identity = Identity::of(publish, &draft.upload());
+        let outcome = self.make_version(&mut draft, identity, stopwatch).await;
+        draft.end(outcome.as_ref().ok().map(|published| published.version.ids.source)).await;
+        let mut published = outcome?;
+        let job = published.version.job.as_ref().map(|job| job.id);
+        if let Some(job) = job.filter(|_| publish.options.wait != Some(false)) {
+            published.version = self.derive.await_job(job, &published.version).await?;
+            stopwatch.lap("cast");
+            remember(&mut self.catalog.write().await?, publish, identity.request, &published).await?;
+        }
+        Ok(published)
+    }
+
+    async fn make_version(
+        &self,
+        draft: &mut Draft<'_>,
+        identity: Identity,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Published> {
+        let publish = draft.publish;
+        publish.options.check()?;
+        let model = self.catalog.read().await?.model_id(&publish.model).await?;
+        if let Some(model) = model.filter(|_| !publish.options.dry_run)
+            && let Some(published) = replayed(&mut self.catalog.read().await?, model, publish, identity.request).await?
+        {
+            return Ok(published);
+        }
+        let parent = self.parent(publish).await?;
+        let mut inspection = draft.inspect(stopwatch).await?;
+        let chunks = std::mem::take(&mut inspection.chunks);
+        let mut accepted = Accepted::new(publish, identity, inspection)?;
+        accepted.version.parent = parent.as_ref().map(|parent| parent.at().to_string());
+        let is_retry = match model {
+            Some(model) => self.rehearse(publish, model, &mut accepted).await?,
+            None => false,
+        };
+        if publish.options.dry_run {
+            return Ok(Published { version: accepted.version, created: false });
+        }
+        let damaged = self.repairable(model, accepted.fingerprint).await?;
+        if is_retry
+            && damaged.is_empty()
+            && let Some(published) = self.commit(publish, &accepted, None).await?
+        {
+            stopwatch.lap("commit");
+            return Ok(published);
+        }
+        let stored = draft.store(&accepted.manifest, chunks, parent.map(|parent| parent.ids.source)).await?;
+        stopwatch.lap("store");
+        let mut repairs = Vec::new();
+        for version in &damaged {
+            repairs.extend(self.repair(version, stored.lease.holder, publish.options.purpose()).await?);
+        }
+        let mut published = self.commit(publish, &accepted, Some(stored)).await?.ok_or(ChunkError::LeaseLost)?;
+        stopwatch.lap("commit");
+        let version = &mut published.version;
+        let own_repair = repairs.into_iter().find(|job| job.at() == version.at());
+        version.job = own_repair.or(version.job.take());
+        Ok(published)
+    }
+
+    pub(super) async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
+        let mut conn = self.catalog.read().await?;
+        match &publish.options.parent {
+            Some(at) => Ok(Some(conn.version(at).await?.ok_or_else(|| IngestError::UnknownParent(at.clone()))?)),
+            None => Ok(conn.version(&VersionRef::new(&publish.model, Reference::Latest)).await?),
+        }
+    }
+
+    /// Tries the gates before anything is stored; the commit tries them again. Says whether the model's newest version
+    /// came from the same publish.
+    async fn rehearse(&self, publish: &Publish, model: ModelId, accepted: &mut Accepted) -> Result<bool> {
+        let mut conn = self.catalog.read().await?;
+        let retried = conn.retried_version(model, accepted.fingerprint).await?;
+        let overruled = overruled_goals(&accepted.goals, &conn.settings(model).await?.goals);
+        accepted.version.summary.warnings.extend(overruled);
+        let mut gates = Vec::new();
+        for alias in &publish.options.alias {
+            if !retried.iter().any(|version| version.aliases.contains(&alias.to_string())) {
+                gates.extend(GateCheck::load(&mut conn, model, &publish.model, alias).await?);
+            }
+        }
+        drop(conn);
+        let mut metrics = retried.as_ref().unwrap_or(&accepted.version).metrics.clone();
+        metrics.extend(publish.labels.metrics.iter().map(|(name, value)| (name.to_string(), *value)));
+        let reason = publish.options.override_reason.as_deref();
+        for gate in &gates {
+            self.promote.pass_gate(gate, &accepted.candidate(&metrics), reason).await?;
+        }
+        Ok(retried.is_some())
+    }
+
+    /// The one transaction. With nothing stored it can only confirm a retry, and gives nothing if that no longer is one.
+    async fn commit(
+        &self,
+        publish: &Publish,
+        accepted: &Accepted,
+        stored: Option<Stored<'_>>,
+    ) -> Result<Option<Published>> {
+        let mut tx = self.catalog.begin().await?;
+        let model = tx.lock_or_create_model(&publish.model).await?;
+        if let Some(published) = replayed(&mut tx, model.id, publish, accepted.request).await? {
+            return Ok(Some(published));
+        }
+        let retried = tx.retried_version(model.id, accepted.fingerprint).await?;
+        let created = retried.is_none();
+        let version = match (retried, stored) {
+            (None, None) => return Ok(None),
+            (None, Some(stored)) => insert(&mut tx, model.id, accepted, stored, publish.options.purpose()).await?,
+            (Some(version), _) => version,
+        };
+        let version = label(&mut tx, version, publish).await?;
+        adopt_goals(&mut tx, model.id, publish, &accepted.goals).await?;
+        self.give_aliases(&mut tx, model, &version, publish, accepted).await?;
+        let action = if created { "version.publish" } else { "version.republish" };
+        tx.audit(&publish.actor, action, Some(&publish.model), json!({"version": version.version})).await?;
+        let published = Published { version: with_job(&mut tx, version.ids.version).await?, created };
+        remember(&mut tx, publish, accepted.request, &published).await?;
+        tx.commit().await?;
+        if published.version.job.is_some() {
+            self.derive.changed.send_replace(());
+        }
+        Ok(Some(published))
+    }
+
+    /// A version that waits for its cast takes its aliases when that succeeds.
+    async fn give_aliases(
+        &self,
+        tx: &mut Conn,
+        model: Locked,
+        version: &Version,
+        publish: &Publish,
+        accepted: &Accepted,
+    ) -> Result<()> {
+        let reason = &publish.options.override_reason;
+        let mover = Mover { actor: publish.actor.clone(), ticket: model.ticket, override_reason: reason.clone() };
+        for alias in &publish.options.alias {
+            if version.status == Status::Ready {
+                self.promote.promote(tx, alias, version, Cause::Publish, &mover).await?;
+                continue;
+            }
+            if let Some(gate) = GateCheck::load(tx, model.id, &publish.model, alias).await? {
+                self.promote.pass_gate(&gate, &accepted.candidate(&version.metrics), reason.as_deref()).await?;
+            }
+            tx.defer_alias(version.ids.version, alias, &mover).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn replayed(conn: &mut Conn, model: ModelId, publish: &Publish, request: Digest) -> Result<Option<Published>> {
+    let Some(key) = &publish.idempotency_key else { return Ok(None) };
+    match conn.replay(model, key).await? {
+        Some(replay) if replay.request != request => Err(IngestError::KeyReused.into()),
+        Some(replay) => Ok(Some(serde_json::from_str(&replay.answer).map_err(std::io::Error::other)?)),
+        None => Ok(None),
+    }
+}
+
+async fn remember(conn: &mut Conn, publish: &Publish, request: Digest, published: &Published) -> Result<()> {
+    let Some(key) = &publish.idempotency_key else { return Ok(()) };
+    Ok(conn.put_replay(published.version.ids, key, request, json!(published).to_string()).await?)
+}
+
+async fn insert(
+    tx: &mut Conn,
+    model: ModelId,
+    accepted: &Accepted,
+    stored: Stored<'_>,
+    purpose: Purpose,
+) -> Result<Version> {
+    let Accepted { version, recipe, fingerprint, .. } = accepted;
+    let source = stored.lease.settle(tx).await?;
+    let new = NewVersion {
+        model,
+        status: if recipe.is_some() { Status::Converting } else { Status::Ready },
+        fingerprint: *fingerprint,
+        source,
+        summary: &version.summary,
+        parent: version.parent.clone(),
+        stored_bytes: stored.bytes,
+    };
+    let id = tx.insert_version(new).await?;
+    for (name, value) in &version.metrics {
+        tx.set_metric(id, name, *value, true).await?;
+    }
+    let mut version = Version { step: version.step, ..tx.version_by_id(id).await? };
+    if let Some((cast, recipe)) = version.summary.normalization.cast.as_mut().zip(recipe.as_ref()) {
+        cast.job = Some(tx.create_job(id, source, purpose, recipe).await?.id);
+    }
+    Ok(version)
+}
+
+/// Gives a version the step, description, tags and metrics that a publish states.
+async fn label(tx: &mut Conn, mut version: Version, publish: &Publish) -> Result<Version> {
+    let id = version.ids.version;
+    version.step = publish.options.step.or(version.step);
+    version.description = publish.options.description.clone().or(version.description);
+    tx.update_version(&version).await?;
+    for (name, value) in &publish.labels.tags {
+        tx.set_tag(id, name, Some(value)).await?;
+    }
+    for (name, value) in &publish.labels.metrics {
+        tx.set_metric(id, name.as_str(), *value, true).await?;
+    }
+    Ok(tx.version_by_id(id).await?)
+}
+
+/// A version, with the job that it waits for.
+async fn with_job(conn: &mut Conn, id: VersionId) -> Result<Version> {
+    let mut version = conn.version_by_id(id).await?;
+    let job = version.summary.normalization.cast.as_ref().and_then(|cast| cast.job);
+    if let Some(job) = job.filter(|_| version.status == Status::Converting) {
+        version.job = conn.job(job).await?;
+    }
+    Ok(version)
+}

@@ -1,0 +1,34 @@
+//! Finding models and versions, which every service does.
+
+use super::Result;
+use crate::catalog::{Catalog, Conn, Locked};
+use crate::records::{ModelId, ModelName, Version, VersionRef};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LookupError {
+    #[error("there is no model `{0}`; names are case-sensitive, and the first publish creates one")]
+    NoModel(ModelName),
+    #[error("model `{}` has no version or alias `{}`", .0.model, .0.reference)]
+    NoVersion(VersionRef),
+    #[error("{what} `{name}` does not exist")]
+    NotFound { what: &'static str, name: String },
+}
+
+pub async fn find_model(conn: &mut Conn, name: &ModelName) -> Result<ModelId> {
+    Ok(conn.model_id(name).await?.ok_or_else(|| LookupError::NoModel(name.clone()))?)
+}
+
+pub async fn find_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
+    if let Some(version) = conn.version(at).await? {
+        return Ok(version);
+    }
+    find_model(conn, &at.model).await?;
+    Err(LookupError::NoVersion(at.clone()).into())
+}
+
+/// Starts a transaction that has a model's lock.
+pub async fn lock(catalog: &Catalog, name: &ModelName) -> Result<(Conn, Locked)> {
+    let mut tx = catalog.begin().await?;
+    let model = tx.lock_model(name).await?.ok_or_else(|| LookupError::NoModel(name.clone()))?;
+    Ok((tx, model))
+}
