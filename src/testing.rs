@@ -18,7 +18,8 @@ pub fn weights(seed: u64, count: usize, drift: f32) -> Vec<u8> {
 
 /// A safetensors file of f32 vectors.
 pub fn safetensors(tensors: &[(&str, Vec<u8>)]) -> Vec<u8> {
-    let (mut header, mut data) = (serde_json::Map::new(), Vec::new());
+    let mut header = serde_json::Map::new();
+    let mut data = Vec::new();
     for (name, bytes) in tensors {
         let offsets = [data.len(), data.len() + bytes.len()];
         header.insert(

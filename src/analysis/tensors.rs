@@ -37,11 +37,10 @@ impl TensorInfo {
         let stats = tensor.stats;
         let [min, max, mean, std, l2] = [stats.min.0, stats.max.0, stats.mean.0, stats.std(), stats.l2()]
             .map(|x| (stats.finite > 0).then_some(Real(x)));
-        let (dtype, shape) = (Some(tensor.view.dtype), Some(tensor.view.shape.clone()));
         Self {
             name,
-            dtype,
-            shape,
+            dtype: Some(tensor.view.dtype),
+            shape: Some(tensor.view.shape.clone()),
             kind: None,
             min,
             max,

@@ -62,7 +62,8 @@ pub fn decode(mut coded: &[u8], out: &mut [u8]) -> io::Result<()> {
 impl Node {
     fn grow(counts: &[u32; 256]) -> Self {
         let union = |a: Set, b: Set| std::array::from_fn(|index| a[index] | b[index]);
-        let (mut trees, mut rare) = (Vec::new(), Set::default());
+        let mut trees = Vec::new();
+        let mut rare = Set::default();
         for (byte, &count) in counts.iter().enumerate() {
             let mut own = Set::default();
             own[byte / 8] = 1 << (byte % 8);
@@ -171,7 +172,9 @@ mod tests {
             let mut random = StdRng::seed_from_u64(seed);
             let skewed = |word: u32| ((word.leading_zeros() << spread) + word % (1 << spread)) as u8 ^ seed as u8;
             let bytes: Vec<u8> = (0..len).map(|_| skewed(random.random())).collect();
-            let (mut counts, mut coded, mut out) = ([0; 256], Vec::new(), vec![0; len]);
+            let mut counts = [0; 256];
+            let mut coded = Vec::new();
+            let mut out = vec![0; len];
             bytes.iter().take(counted).for_each(|&byte| counts[usize::from(byte)] += 1);
             encode(&bytes, &counts, &mut coded);
             decode(&coded, &mut out).unwrap();

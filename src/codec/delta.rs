@@ -78,22 +78,22 @@ pub fn encode(plain: &[u8], base: &[u8], element: Dtype, budget: usize, out: &mu
     let with_exponent = Mapping::of(element);
     let width = usize::from(with_exponent.width);
     let count = plain.len() / width;
-    let (plain_sample, base_sample) = (sample(plain, width), sample(base, width));
+    let plain_sample = sample(plain, width);
+    let base_sample = sample(base, width);
     SYMBOLS.with_borrow_mut(|symbols| {
         BITS.with_borrow_mut(|bits| {
             // Weight decay alone moves a weight in proportion to its size, and then the exponent only adds noise.
             let costs = [with_exponent, Mapping { mask: 0, ..with_exponent }].map(|mapping| {
                 let low_bytes = separate(mapping, &plain_sample, &base_sample, symbols, bits);
-                (
-                    mapping,
-                    (sampled_entropy(symbols) / 8.0 + low_bytes as f64 / symbols.len().max(1) as f64) * count as f64,
-                )
+                let bytes_per_element = sampled_entropy(symbols) / 8.0 + low_bytes as f64 / symbols.len().max(1) as f64;
+                (mapping, bytes_per_element * count as f64)
             });
             let (mapping, cost) = costs[usize::from(costs[1].1 < costs[0].1)];
             if cost > budget as f64 {
                 return Ok(false);
             }
-            let (start, low_bytes) = (out.len(), separate(mapping, plain, base, symbols, bits));
+            let start = out.len();
+            let low_bytes = separate(mapping, plain, base, symbols, bits);
             out.extend([mapping.width, mapping.signed, mapping.shift, mapping.mask]);
             write_section(symbols, out)?;
             out.extend_from_slice(&bits[..low_bytes]);
@@ -139,27 +139,34 @@ fn separate_as<const WIDTH: usize>(
     symbols: &mut [u8],
     bits: &mut [u8],
 ) -> usize {
-    let (mut lows, mut lengths) = ([0u32; RUN], [0u8; RUN]);
-    let (mut pending, mut filled, mut position) = (0u64, 0u32, 0);
+    let mut lows = [0u32; RUN];
+    let mut lengths = [0u8; RUN];
+    let mut pending = 0u64;
+    let mut filled = 0u32;
+    let mut position = 0;
     let runs = plain.as_chunks::<WIDTH>().0.chunks(RUN).zip(base.as_chunks::<WIDTH>().0.chunks(RUN));
     for ((plain, base), symbols) in runs.zip(symbols.chunks_mut(RUN)) {
         for ((((new, old), symbol), low), length) in
             plain.iter().zip(base).zip(symbols).zip(&mut lows).zip(&mut lengths)
         {
-            let (new, old) = (top(*new), top(*old));
+            let new = top(*new);
+            let old = top(*old);
             let gap =
                 mapping.ordered::<WIDTH>(new).wrapping_sub(mapping.ordered::<WIDTH>(old)) as i32 >> (32 - 8 * WIDTH);
             let zigzag = (gap << 1 ^ gap >> 31) as u32;
             let size = 32 - zigzag.leading_zeros();
             let below = size.saturating_sub(1);
-            (*symbol, *low, *length) =
-                ((size as u8).wrapping_add(mapping.exponent::<WIDTH>(old)), zigzag & !(1 << below), below as u8);
+            *symbol = (size as u8).wrapping_add(mapping.exponent::<WIDTH>(old));
+            *low = zigzag & !(1 << below);
+            *length = below as u8;
         }
         for (&low, &length) in lows.iter().zip(&lengths).take(plain.len()) {
             pending |= u64::from(low) << filled;
             filled += u32::from(length);
             *bits[position..].first_chunk_mut().expect("there is room for padding") = pending.to_le_bytes();
-            (position, pending, filled) = (position + filled as usize / 8, pending >> (filled & 56), filled & 7);
+            position += filled as usize / 8;
+            pending >>= filled & 56;
+            filled &= 7;
         }
     }
     position + usize::from(filled > 0)
@@ -186,7 +193,10 @@ fn combine_as<const WIDTH: usize>(
     base: &[u8],
     plain: &mut [u8],
 ) -> Option<()> {
-    let (mut words, mut sizes, mut lengths, mut position) = ([0u32; RUN], [0u8; RUN], [0u8; RUN], 0);
+    let mut words = [0u32; RUN];
+    let mut sizes = [0u8; RUN];
+    let mut lengths = [0u8; RUN];
+    let mut position = 0;
     let last = bits.len().checked_sub(PADDING)?;
     let runs = plain.as_chunks_mut::<WIDTH>().0.chunks_mut(RUN).zip(base.as_chunks::<WIDTH>().0.chunks(RUN));
     for ((plain, base), symbols) in runs.zip(symbols.chunks(RUN)) {

@@ -66,7 +66,8 @@ fn entropy(counts: &[u32]) -> f64 {
     fn weighted(count: u32) -> f64 {
         f64::from(count) * f64::from(count.max(1)).log2()
     }
-    let (total, small) = (counts.iter().sum::<u32>().max(1), &*SMALL);
+    let total = counts.iter().sum::<u32>().max(1);
+    let small = &*SMALL;
     let each = counts.iter().map(|&count| small.get(count as usize).copied().unwrap_or_else(|| weighted(count)));
     (weighted(total) - each.sum::<f64>()) / f64::from(total)
 }
@@ -109,7 +110,8 @@ fn has_runs(bytes: &[u8]) -> bool {
 
 /// A frame that is shorter than the bytes, if a sample of them promises one.
 fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
-    let (counts, mut frame) = (sampled_counts(bytes), Vec::new());
+    let counts = sampled_counts(bytes);
+    let mut frame = Vec::new();
     match entropy(&counts) {
         _ if bytes.len() < 32 => return Ok(None),
         ..1.5 => compress(bytes, Effort::Matching, &mut frame)?,
@@ -147,7 +149,8 @@ pub fn estimate(plain: &[u8], element: Dtype) -> f64 {
     let width = element.size() as usize;
     let count = plain.len() / width;
     let sample = sample(plain, width);
-    let (sampled, mut planes) = ((sample.len() / width).max(1), vec![0; sample.len()]);
+    let sampled = (sample.len() / width).max(1);
+    let mut planes = vec![0; sample.len()];
     split(&sample, element.is_float().into(), &mut planes.chunks_mut(sampled).collect::<Vec<_>>());
     let bits = planes.chunks(sampled).map(sampled_entropy).map(|bits| if bits < RAW_FROM { bits } else { 8.0 });
     bits.sum::<f64>() / 8.0 * count as f64
@@ -155,9 +158,11 @@ pub fn estimate(plain: &[u8], element: Dtype) -> f64 {
 
 /// Each plane is split off where it would stand if all were raw. Usually only the last shrinks, and nothing moves.
 pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()> {
-    let (width, rotation) = (element.size() as usize, u8::from(element.is_float()));
+    let width = element.size() as usize;
+    let rotation = u8::from(element.is_float());
     out.extend([width as u8, rotation]);
-    let (start, count) = (out.len(), plain.len() / width);
+    let start = out.len();
+    let count = plain.len() / width;
     out.resize(start + width * (4 + count), 0);
     let mut planes: Vec<&mut [u8]> = out[start..].chunks_mut(4 + count).map(|section| &mut section[4..]).collect();
     split(plain, rotation.into(), &mut planes);
@@ -198,14 +203,18 @@ fn split(plain: &[u8], rotation: u32, planes: &mut [&mut [u8]]) {
         [a, b] => {
             for ((element, a), b) in plain.as_chunks().0.iter().zip(&mut **a).zip(&mut **b) {
                 let element = u16::from_le_bytes(*element).rotate_left(rotation);
-                (*a, *b) = (element as u8, (element >> 8) as u8);
+                *a = element as u8;
+                *b = (element >> 8) as u8;
             }
         }
         [a, b, c, d] => {
             let slots = a.iter_mut().zip(&mut **b).zip(&mut **c).zip(&mut **d);
             for (element, (((a, b), c), d)) in plain.as_chunks().0.iter().zip(slots) {
                 let element = u32::from_le_bytes(*element).rotate_left(rotation);
-                (*a, *b, *c, *d) = (element as u8, (element >> 8) as u8, (element >> 16) as u8, (element >> 24) as u8);
+                *a = element as u8;
+                *b = (element >> 8) as u8;
+                *c = (element >> 16) as u8;
+                *d = (element >> 24) as u8;
             }
         }
         _ => {

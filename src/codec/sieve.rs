@@ -26,7 +26,8 @@ pub fn part(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones:
     match_target! {
         "x86_64+avx512vbmi2" => {
             use std::arch::x86_64::*;
-            let (table, powers) = (bytemuck::cast([*set; 2]), _mm512_set1_epi64(0x8040_2010_0804_0201_u64 as i64));
+            let table = bytemuck::cast([*set; 2]);
+            let powers = _mm512_set1_epi64(0x8040_2010_0804_0201_u64 as i64);
             part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
                 let block = bytemuck::cast(*block);
                 // Each lookup takes six bits of its index, and its table repeats so that the higher ones do not count.
@@ -65,11 +66,14 @@ pub fn count_ones(bits: &[u8]) -> usize {
 
 fn part_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
     part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
-        let (mut mask, mut count) = (0, 0);
+        let mut mask = 0;
+        let mut count = 0;
         for (index, &byte) in block.iter().enumerate() {
             let bit = set[usize::from(byte / 8)] >> (byte % 8) & 1;
-            (zeros[(index - count) % STEP], ones[count % STEP]) = (byte, byte);
-            (mask, count) = (mask | u64::from(bit) << index, count + usize::from(bit));
+            zeros[(index - count) % STEP] = byte;
+            ones[count % STEP] = byte;
+            mask |= u64::from(bit) << index;
+            count += usize::from(bit);
         }
         mask
     })
@@ -79,7 +83,9 @@ fn weave_portably(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
     weave_by(bits, zeros, ones, out, |mask, zeros, ones| {
         let mut count = 0;
         std::array::from_fn(|index| {
-            let (bit, zero, one) = (mask >> index & 1, zeros[(index - count) % STEP], ones[count % STEP]);
+            let bit = mask >> index & 1;
+            let zero = zeros[(index - count) % STEP];
+            let one = ones[count % STEP];
             count += bit as usize;
             std::hint::select_unpredictable(bit == 1, one, zero)
         })
@@ -91,7 +97,8 @@ type Block = [u8; STEP];
 /// Whole arrays, and what is left over filled up with zeros.
 #[inline(always)]
 fn padded<const N: usize>(bytes: &[u8]) -> (&[[u8; N]], Option<[u8; N]>) {
-    let ((whole, rest), mut last) = (bytes.as_chunks(), [0; N]);
+    let (whole, rest) = bytes.as_chunks();
+    let mut last = [0; N];
     last[..rest.len()].copy_from_slice(rest);
     (whole, (!rest.is_empty()).then_some(last))
 }
@@ -104,7 +111,9 @@ fn part_by(
     ones: &mut [u8],
     step: impl Fn(&Block, &mut Block, &mut Block) -> u64,
 ) -> usize {
-    let (start, (blocks, last), mut count) = (bits.len(), padded(bytes), 0);
+    let start = bits.len();
+    let (blocks, last) = padded(bytes);
+    let mut count = 0;
     bits.resize(start + 8 * bytes.len().div_ceil(STEP), 0);
     for (index, word) in bits[start..].as_chunks_mut().0.iter_mut().enumerate() {
         let (block, valid) = match blocks.get(index) {
@@ -114,7 +123,8 @@ fn part_by(
         let room = zeros[index * STEP - count..].first_chunk_mut().zip(ones[count..].first_chunk_mut());
         let (zeros, ones) = room.expect("there is a step to spare");
         let mask = step(block, zeros, ones) & valid;
-        (*word, count) = (mask.to_le_bytes(), count + mask.count_ones() as usize);
+        *word = mask.to_le_bytes();
+        count += mask.count_ones() as usize;
     }
     bits.truncate(start + bytes.len().div_ceil(8));
     count
@@ -122,12 +132,14 @@ fn part_by(
 
 #[inline(always)]
 fn weave_by(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8], step: impl Fn(u64, &Block, &Block) -> Block) {
-    let ((words, last), mut count) = (padded(bits), 0);
+    let (words, last) = padded(bits);
+    let mut count = 0;
     for (index, block) in out.as_chunks_mut().0[..bits.len().div_ceil(8)].iter_mut().enumerate() {
         let mask = u64::from_le_bytes(*words.get(index).or(last.as_ref()).expect("there is a word for each block"));
         let parts = zeros[index * STEP - count..].first_chunk().zip(ones[count..].first_chunk());
         let (zeros, ones) = parts.expect("there is a step to spare");
-        (*block, count) = (step(mask, zeros, ones), count + mask.count_ones() as usize);
+        *block = step(mask, zeros, ones);
+        count += mask.count_ones() as usize;
     }
 }
 
@@ -147,7 +159,10 @@ mod tests {
             let (expected_ones, expected_zeros): (Vec<u8>, Vec<u8>) = bytes.iter().copied().partition(is_one);
             let pack = |eight: &[u8]| eight.iter().rev().fold(0, |bits, byte| bits << 1 | u8::from(is_one(byte)));
             for portably in [false, true] {
-                let (mut bits, [mut zeros, mut ones, mut out]) = (Vec::new(), [[0; 300 + STEP]; 3]);
+                let mut bits = Vec::new();
+                let mut zeros = [0; 300 + STEP];
+                let mut ones = [0; 300 + STEP];
+                let mut out = [0; 300 + STEP];
                 let count = if portably { part_portably } else { part }(&bytes, &set, &mut bits, &mut zeros, &mut ones);
                 prop_assert_eq!(&bits, &bytes.chunks(8).map(pack).collect::<Vec<u8>>());
                 prop_assert_eq!((&zeros[..bytes.len() - count], &ones[..count]), (&expected_zeros[..], &expected_ones[..]));

@@ -6,6 +6,12 @@ use std::str::FromStr;
 use super::{CastError, Conversion, Loss, convert};
 use crate::tensor::Dtype;
 
+const WHY_NO_GPU: &str = if cfg!(feature = "torch") {
+    "libtorch finds no such CUDA device"
+} else {
+    "this build has no CUDA support; build with `--features torch`"
+};
+
 /// Whole elements of one tensor, and what to make of them.
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
@@ -56,16 +62,16 @@ impl Backend {
     pub fn open(backend: Option<BackendChoice>, device: DeviceChoice, memory_fraction: f64) -> Result<Self, CastError> {
         let refuse = |reason: String| Err(CastError::Device(reason));
         #[cfg(feature = "torch")]
-        let (gpus, lack) = (super::torch::gpu_count(), "libtorch finds no such CUDA device");
+        let gpus = super::torch::gpu_count();
         #[cfg(not(feature = "torch"))]
-        let (gpus, lack) = (0, "this build has no CUDA support; build with `--features torch`");
+        let gpus = 0;
         let is_native = backend == Some(BackendChoice::Native);
         let gpu = match device {
             DeviceChoice::Cuda(index) if is_native => {
                 return refuse(format!("the native back end runs on the CPU, not on cuda:{index}"));
             }
             DeviceChoice::Cuda(index) if index >= gpus => {
-                return refuse(format!("cuda:{index} is not available: {lack}"));
+                return refuse(format!("cuda:{index} is not available: {WHY_NO_GPU}"));
             }
             DeviceChoice::Cuda(index) => Some(index),
             DeviceChoice::Auto if gpus > 0 && !is_native => Some(0),

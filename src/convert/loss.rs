@@ -61,7 +61,8 @@ fn compare(from: Dtype, source: &[u8], to: Dtype, cast: &[u8]) -> Loss {
 
 #[inline(always)]
 fn compare_from<const FROM: usize>(source: &[u8], read: impl Fn([u8; FROM]) -> f64, to: Dtype, cast: &[u8]) -> Loss {
-    let (before, edge) = ((source, read), overflow_edge(to));
+    let before = (source, read);
+    let edge = overflow_edge(to);
     match to {
         Dtype::F16 => in_lanes(before, (cast, |bytes| from_f16(bytes).into()), edge),
         Dtype::BF16 => in_lanes(before, (cast, |bytes| from_bf16(bytes).into()), edge),
@@ -74,7 +75,8 @@ type Row<const WIDTH: usize> = [[u8; WIDTH]; LANES];
 /// The elements in rows, and a last row filled up with zeros, which lose nothing.
 #[inline(always)]
 fn rows<const WIDTH: usize>(bytes: &[u8]) -> (&[Row<WIDTH>], [Row<WIDTH>; 1]) {
-    let ((rows, rest), mut last) = (bytes.as_chunks().0.as_chunks(), [[0; WIDTH]; LANES]);
+    let (rows, rest) = bytes.as_chunks().0.as_chunks();
+    let mut last = [[0; WIDTH]; LANES];
     last[..rest.len()].copy_from_slice(rest);
     (rows, [last])
 }
@@ -86,13 +88,18 @@ fn in_lanes<const FROM: usize, const TO: usize>(
     (cast, read_cast): (&[u8], impl Fn([u8; TO]) -> f64),
     edge: f64,
 ) -> Loss {
-    let (mut largest, mut errors, mut sources) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
-    let (mut overflowed, mut flushed) = ([0; LANES], [0; LANES]);
-    let (source, cast) = (rows(source), rows(cast));
-    for (source, cast) in [(source.0, cast.0), (&source.1, &cast.1)] {
+    let mut largest = [0.0; LANES];
+    let mut errors = [0.0; LANES];
+    let mut sources = [0.0; LANES];
+    let mut overflowed = [0; LANES];
+    let mut flushed = [0; LANES];
+    let (source_rows, source_last) = rows(source);
+    let (cast_rows, cast_last) = rows(cast);
+    for (source, cast) in [(source_rows, cast_rows), (&source_last, &cast_last)] {
         for (source, cast) in source.iter().zip(cast) {
             for lane in 0..LANES {
-                let (before, after) = (read_source(source[lane]), read_cast(cast[lane]));
+                let before = read_source(source[lane]);
+                let after = read_cast(cast[lane]);
                 let finite = after.abs() < f64::INFINITY;
                 let counted = if finite { before } else { 0.0 };
                 let error = if finite { (after - before).abs() } else { 0.0 };

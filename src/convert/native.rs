@@ -10,13 +10,16 @@ use crate::tensor::{Dtype, RUN};
 /// Casts whole elements of one of the four float types.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn convert(from: Dtype, conversion: Conversion, bytes: &[u8]) -> Vec<u8> {
-    let (width, to_width) = (from.size() as usize, conversion.to.size() as usize);
+    let width = from.size() as usize;
+    let to_width = conversion.to.size() as usize;
     let limit = conversion.clamp.then(|| conversion.largest());
     let mut out = Vec::with_capacity(bytes.len() / width * to_width);
-    let (mut singles, mut cast) = ([[0; 4]; RUN], [0; 4 * RUN]);
+    let mut singles = [[0; 4]; RUN];
+    let mut cast = [0; 4 * RUN];
     for run in bytes.chunks(RUN * width) {
         let count = run.len() / width;
-        let (singles, cast) = (&mut singles[..count], &mut cast[..count * to_width]);
+        let singles = &mut singles[..count];
+        let cast = &mut cast[..count * to_width];
         match from {
             Dtype::F64 => map(run.as_chunks().0, singles, |bytes| {
                 let x = f64::from_le_bytes(bytes);

@@ -57,17 +57,22 @@ impl Recipe {
             };
             plan.kept.entry(subject.id).or_insert(reason);
         }
-        let (mut overflowing, mut narrowed) = (Vec::new(), Vec::new());
+        let mut overflowing = Vec::new();
+        let mut narrowed = Vec::new();
         let cast: Vec<_> =
             subjects.iter().filter(castable).filter(|s| s.wanted && !plan.kept.contains_key(&s.id)).collect();
         for subject in cast {
             let over = overflows(subject.peak, to);
-            overflowing.extend(over.then(|| subject.name.to_owned()));
+            if over {
+                overflowing.push(subject.name.to_owned());
+            }
             if over && self.overflow == Overflow::Keep {
                 plan.kept.insert(subject.id, Kept::Overflow);
                 continue;
             }
-            narrowed.extend((subject.dtype.size() == 2 && to.size() == 2).then_some(subject.name));
+            if subject.dtype.size() == 2 && to.size() == 2 {
+                narrowed.push(subject.name);
+            }
             plan.conversions.insert(subject.id, Conversion { to, clamp: over && self.overflow == Overflow::Clamp });
         }
         if !overflowing.is_empty() {

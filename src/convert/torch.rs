@@ -131,7 +131,8 @@ impl Torch {
                 if self.device.is_cuda() { buffer.f_pin_memory(self.device)? } else { buffer }
             }
         };
-        let (mut results, mut start) = (Vec::new(), 0);
+        let mut results = Vec::new();
+        let mut start = 0;
         for block in blocks {
             let len = block.bytes.len() as i64;
             let mut slot = staging.f_narrow(0, start, len)?;
@@ -148,7 +149,8 @@ impl Torch {
             Tensor::f_zeros([1], (Kind::Float, self.device))?.f_double_value(&[0])?;
         }
         let read = |(cast, figures): (Tensor, Tensor)| {
-            let (mut bytes, mut numbers) = (vec![0; cast.numel()], [0f64; 5]);
+            let mut bytes = vec![0; cast.numel()];
+            let mut numbers = [0f64; 5];
             cast.f_copy_data_u8(&mut bytes, cast.numel())?;
             figures.f_copy_data(&mut numbers, 5)?;
             let [max_abs, squared_error, squared_source, overflowed, flushed] = numbers;
@@ -165,7 +167,8 @@ impl Torch {
 
 /// The cast values as integers, and the fields of a [`Loss`].
 fn cast_and_measure(source: &Tensor, block: &Block) -> Result<(Tensor, Tensor), TchError> {
-    let (to, wide) = (block.conversion.to, source.f_to_kind(Kind::Double)?);
+    let to = block.conversion.to;
+    let wide = source.f_to_kind(Kind::Double)?;
     let finite = wide.f_isfinite()?;
     let mut single = source.f_to_kind(Kind::Float)?;
     if block.conversion.clamp {

@@ -31,7 +31,9 @@ impl Buffer {
     }
 
     pub fn joined(pieces: &[impl AsRef<[u8]>]) -> Self {
-        let (mut buffer, mut filled) = (Self::dirty(pieces.iter().map(|piece| piece.as_ref().len()).sum()), 0);
+        let len = pieces.iter().map(|piece| piece.as_ref().len()).sum();
+        let mut buffer = Self::dirty(len);
+        let mut filled = 0;
         for piece in pieces.iter().map(AsRef::as_ref) {
             buffer[filled..][..piece.len()].copy_from_slice(piece);
             filled += piece.len();

@@ -48,7 +48,8 @@ pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static
 
 /// Groups consecutive items until each group weighs `target`. An item weighs at least a thousandth of that.
 pub fn batches<T>(items: impl IntoIterator<Item = T>, target: u64, weight: impl Fn(&T) -> u64) -> Vec<Vec<T>> {
-    let (mut batches, mut filled) = (Vec::<Vec<T>>::new(), target);
+    let mut batches = Vec::<Vec<T>>::new();
+    let mut filled = target;
     for item in items {
         if filled >= target {
             batches.push(Vec::new());

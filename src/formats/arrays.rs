@@ -65,7 +65,8 @@ pub(super) fn arrange(arrays: Arrays, reading: &mut Reading) -> (Writer, Value) 
 }
 
 fn chainer_snapshot(arrays: Arrays, reading: &mut Reading) -> Value {
-    let (mut groups, mut counters) = (IndexMap::<String, Arrays>::new(), Arrays::new());
+    let mut groups = IndexMap::<String, Arrays>::new();
+    let mut counters = Arrays::new();
     let has_main = arrays.iter().any(|(name, _)| name.starts_with("updater/model:main/"));
     for (name, value) in arrays {
         let (group, rest) = match name.strip_prefix("updater/").map(|rest| rest.split_once('/')) {
@@ -125,7 +126,9 @@ pub(super) fn tensorflow(arrays: Arrays, reading: &mut Reading) -> Value {
         arrays.iter().filter(|(_, value)| is_count(value)).filter_map(|(name, _)| name.strip_suffix("/vars/0"));
     let counted = counted.filter(|path| path.contains("optimizer"));
     let optimizers: HashSet<String> = paths.chain(keras).chain(counted).map(String::from).collect();
-    let (mut variables, mut optimizer, mut plain) = (Arrays::new(), Arrays::new(), Arrays::new());
+    let mut variables = Arrays::new();
+    let mut optimizer = Arrays::new();
+    let mut plain = Arrays::new();
     for (key, value) in arrays {
         let object_based = key.strip_suffix("/.ATTRIBUTES/VARIABLE_VALUE");
         let name = object_based.or(key.strip_suffix(":0")).unwrap_or(&key);

@@ -9,13 +9,20 @@ pub fn python_json(bytes: &[u8]) -> Option<Value> {
 
 /// Python writes bare `NaN`, `Infinity` and `-Infinity`, which JSON lacks.
 pub fn quote_non_finite(text: &str) -> String {
-    let (mut out, mut rest, mut in_string) = (String::with_capacity(text.len()), text, false);
+    let mut out = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut in_string = false;
     while let Some(next) = rest.chars().next() {
         let word = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
         let escaped = rest[next.len_utf8()..].chars().next().filter(|_| in_string && next == '\\');
-        let (taken, after) = rest.split_at(word.map_or(next.len_utf8() + escaped.map_or(0, char::len_utf8), str::len));
-        out.extend(if word.is_some() { ["\"", taken, "\""] } else { ["", taken, ""] });
-        (rest, in_string) = (after, in_string != (next == '"'));
+        let char_len = next.len_utf8() + escaped.map_or(0, char::len_utf8);
+        let (taken, after) = rest.split_at(word.map_or(char_len, str::len));
+        let quote = if word.is_some() { "\"" } else { "" };
+        out.extend([quote, taken, quote]);
+        rest = after;
+        if next == '"' {
+            in_string = !in_string;
+        }
     }
     out
 }

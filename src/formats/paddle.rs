@@ -61,7 +61,8 @@ fn rejoin(root: &Value, reading: &mut Reading) -> Result<Value> {
         {
             return Err(invalid());
         }
-        let (joined, mut position) = (reading.scratch.reserve(whole.len())?, 0);
+        let joined = reading.scratch.reserve(whole.len())?;
+        let mut position = 0;
         for piece in pieces {
             for part in steps(piece.numel(), BLOCK) {
                 let bytes = piece.read(&reading.found.storages[piece.storage as usize].region, part)?;
@@ -135,7 +136,8 @@ pub(super) fn read_tar(file: &Region, reading: &mut Reading) -> Result<Value> {
 /// Paddle never closes its tars, so the end blocks may be missing.
 fn members(file: &Region) -> Result<IndexMap<String, Region>> {
     let broken = |error| corrupt(format!("its tar structure cannot be read, so it may be truncated ({error})"));
-    let (mut archive, mut members) = (tar::Archive::new(file.reader()), IndexMap::new());
+    let mut archive = tar::Archive::new(file.reader());
+    let mut members = IndexMap::new();
     for entry in archive.entries_with_seek().map_err(broken)? {
         let entry = entry.map_err(broken)?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();

@@ -73,7 +73,8 @@ impl<'a> Reading<'a> {
             view.offset = 0;
         }
         let storage = &mut self.found.storages[view.storage as usize];
-        let (needed, available) = (view.extent().end, storage.region.len());
+        let needed = view.extent().end;
+        let available = storage.region.len();
         if needed > available {
             return Err(ReadError::StorageTooShort { storage: storage.name.clone(), needed, available });
         }
@@ -96,7 +97,8 @@ impl<'a> Reading<'a> {
 
     /// Files that the one being read names, relative to its own folder.
     pub fn siblings(&mut self, names: &[String]) -> Result<Vec<&'a UploadedFile>> {
-        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
         for name in names.iter().map(|name| sibling(self.name, name)) {
             match self.files.iter().position(|file| file.name == name) {
                 Some(index) => {

@@ -57,7 +57,8 @@ fn header(file: &Region) -> Result<(Header, u64)> {
 }
 
 fn tensors(mut header: Header, data: &Region, reading: &mut Reading) -> Result<Value> {
-    let (mut position, mut entries) = (0, Vec::new());
+    let mut position = 0;
+    let mut entries = Vec::new();
     for (name, Described { dtype, mut shape, data_offsets: (start, end) }) in header.tensors {
         if start != position || end < start {
             return Err(corrupt(format!("tensor `{name}` overlaps another, or follows a gap")));

@@ -45,7 +45,8 @@ impl Archive {
             Err(error) => return Err(broken(error)),
         };
         within(archive.len() as u64, 2 * limits::TENSORS, "the number of zip entries")?;
-        let (mut entries, mut inflated) = (IndexMap::new(), 0u64);
+        let mut entries = IndexMap::new();
+        let mut inflated = 0u64;
         let directory = archive.central_directory_start();
         for index in 0..archive.len() {
             let entry = archive.by_index_raw(index).map_err(broken)?;
@@ -60,7 +61,8 @@ impl Archive {
             }
             let start = entry.data_start().ok_or_else(|| corrupt(format!("zip entry `{name}` has no data")))?;
             let stored = file.slice(start, entry.compressed_size(), format_args!("zip entry `{name}`"))?;
-            let (size, method) = (entry.size(), entry.compression());
+            let size = entry.size();
+            let method = entry.compression();
             inflated = inflated.saturating_add(if method == CompressionMethod::STORE { 0 } else { size });
             let entry =
                 Entry { name: name.clone(), stored, size, method, crc32: Some(entry.crc32()).filter(|&crc| crc != 0) };

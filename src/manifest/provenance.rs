@@ -69,7 +69,8 @@ fn values(checkpoint: &Checkpoint, beside: &[(&str, &Value)]) -> Map<String, Jso
         .iter()
         .copied()
         .filter(|(key, value)| is_plain(value) || matches!(*key, "hyper_parameters" | "hparams" | "config" | "args"));
-    let (mut values, mut left) = (Map::new(), VALUES_BUDGET);
+    let mut values = Map::new();
+    let mut left = VALUES_BUDGET;
     for (key, value) in shown.chain((!checkpoint.metadata.is_empty()).then_some(("__metadata__", &metadata))) {
         let mut budget = left.min(VALUE_BUDGET);
         left -= budget + key.len() as i64;
@@ -98,7 +99,8 @@ fn groups(flat: &Flattened, selection: &Selection) -> Vec<GroupInfo> {
         for key in [Some(outer), master].into_iter().flatten().map(|end| path[..end].join(".")) {
             if groups.len() < MAX_GROUPS || groups.contains_key(&key) {
                 let (tensors, parameters) = groups.entry(key).or_default();
-                (*tensors, *parameters) = (*tensors + 1, parameters.saturating_add(numel));
+                *tensors += 1;
+                *parameters = parameters.saturating_add(numel);
             }
         }
     }

@@ -69,7 +69,8 @@ impl Naming {
                 Entry::Vacant(slot) => drop(slot.insert((path, item))),
                 Entry::Occupied(slot) if slot.get().1 == item => {}
                 Entry::Occupied(slot) => {
-                    let (first, second) = (slot.get().0.join("."), path.join("."));
+                    let first = slot.get().0.join(".");
+                    let second = path.join(".");
                     return Err(NormalizeError::Collision { name: slot.key().clone(), first, second });
                 }
             }

@@ -65,9 +65,11 @@ impl<S: ReadAt + ?Sized> Gather<'_, S> {
         let outer = axes[0];
         let mut at = wanted.start;
         while at < wanted.end {
-            let (row, within) = (at / outer.to, at % outer.to);
+            let row = at / outer.to;
+            let within = at % outer.to;
             let rows = if within == 0 { (wanted.end - at) / outer.to } else { 0 };
-            let (origin, out) = (origin + row * outer.from, &mut out[(at - wanted.start) as usize..]);
+            let origin = origin + row * outer.from;
+            let out = &mut out[(at - wanted.start) as usize..];
             if rows > 0 {
                 let mut whole = axes.to_vec();
                 whole[0].size = rows;
@@ -115,7 +117,8 @@ impl<S: ReadAt + ?Sized> Gather<'_, S> {
 fn scatter<const WIDTH: usize>(axes: &[Axis], window: &[u8], out: &mut [u8]) {
     let Some((axis, inner)) = axes.split_first() else { return };
     for index in 0..axis.size {
-        let (window, out) = (&window[(index * axis.from) as usize..], &mut out[(index * axis.to) as usize..]);
+        let window = &window[(index * axis.from) as usize..];
+        let out = &mut out[(index * axis.to) as usize..];
         if inner.is_empty() {
             out[..WIDTH].copy_from_slice(&window[..WIDTH]);
         } else {

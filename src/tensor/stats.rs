@@ -76,8 +76,10 @@ impl Stats {
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn assuming_finite(values: &[f64]) -> Stats {
     let Some(&first) = values.first() else { return Stats::default() };
-    let (mut low, mut high) = ([first; LANES], [first; LANES]);
-    let (mut sum, mut squares) = ([0.0; LANES], [0.0; LANES]);
+    let mut low = [first; LANES];
+    let mut high = [first; LANES];
+    let mut sum = [0.0; LANES];
+    let mut squares = [0.0; LANES];
     // Sums are taken about the first value, which keeps a small spread exact beside a large mean.
     let (rows, rest) = values.as_chunks::<LANES>();
     let mut last = [first; LANES];
@@ -85,7 +87,8 @@ fn assuming_finite(values: &[f64]) -> Stats {
     for rows in [rows, &[last]] {
         for row in rows {
             for lane in 0..LANES {
-                let (x, shifted) = (row[lane], row[lane] - first);
+                let x = row[lane];
+                let shifted = row[lane] - first;
                 low[lane] = if x < low[lane] { x } else { low[lane] };
                 high[lane] = if x > high[lane] { x } else { high[lane] };
                 sum[lane] += shifted;
@@ -93,7 +96,8 @@ fn assuming_finite(values: &[f64]) -> Stats {
             }
         }
     }
-    let (count, sum) = (values.len() as f64, sum.iter().sum::<f64>());
+    let count = values.len() as f64;
+    let sum = sum.iter().sum::<f64>();
     Stats {
         finite: values.len() as u64,
         min: Real(low.into_iter().fold(first, f64::min)),

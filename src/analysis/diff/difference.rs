@@ -23,7 +23,9 @@ pub struct Difference {
 
 impl Difference {
     pub fn between(from: Dtype, before: &[u8], to: Dtype, after: &[u8]) -> Self {
-        let (mut a, mut b, mut total) = ([0.0; RUN], [0.0; RUN], Self::default());
+        let mut a = [0.0; RUN];
+        let mut b = [0.0; RUN];
+        let mut total = Self::default();
         for (before, after) in before.chunks(from.run_bytes()).zip(after.chunks(to.run_bytes())) {
             let count = widen(from, before, &mut a).len();
             widen(to, after, &mut b);
@@ -46,10 +48,11 @@ impl Difference {
         let integer = |bytes: &[u8; 8]| {
             if dtype == Dtype::I64 { i128::from(i64::from_le_bytes(*bytes)) } else { u64::from_le_bytes(*bytes).into() }
         };
-        (self.changed, self.max_abs.0, self.sums[0].0) = (0, 0.0, 0.0);
-        for gap in
-            before.as_chunks().0.iter().zip(after.as_chunks().0).map(|(a, b)| (integer(b) - integer(a)).abs() as f64)
-        {
+        self.changed = 0;
+        self.max_abs.0 = 0.0;
+        self.sums[0].0 = 0.0;
+        for (a, b) in before.as_chunks().0.iter().zip(after.as_chunks().0) {
+            let gap = (integer(b) - integer(a)).abs() as f64;
             self.changed += u64::from(gap > 0.0);
             self.max_abs.0 = self.max_abs.0.max(gap);
             self.sums[0].0 += gap * gap;
@@ -91,11 +94,13 @@ impl Difference {
 }
 
 fn sifted(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
-    let (mut changed, mut unpaired) = (0, 0.0);
+    let mut changed = 0;
+    let mut unpaired = 0.0;
     for (a, b) in before.iter_mut().zip(after.iter_mut()).filter(|(a, b)| !(a.is_finite() && b.is_finite())) {
         changed += u64::from(a != b && !(a.is_nan() && b.is_nan()));
         unpaired += if a.is_finite() { *a * *a } else { 0.0 };
-        (*a, *b) = (0.0, 0.0);
+        *a = 0.0;
+        *b = 0.0;
     }
     assuming_finite(before, after).merge(Difference {
         changed,
@@ -107,7 +112,8 @@ fn sifted(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn assuming_finite(before: &[f64; RUN], after: &[f64; RUN]) -> Difference {
-    let (mut largest, mut sums) = ([0.0; LANES], [[0.0; LANES]; 4]);
+    let mut largest = [0.0; LANES];
+    let mut sums = [[0.0; LANES]; 4];
     for (a, b) in before.as_chunks::<LANES>().0.iter().zip(after.as_chunks::<LANES>().0) {
         for lane in 0..LANES {
             let gap = (b[lane] - a[lane]).abs();

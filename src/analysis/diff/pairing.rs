@@ -80,7 +80,8 @@ impl Pairing {
             };
             Pair { status, from: weights[0].cloned(), to: weights[1].cloned(), codes: [0, 1].map(is_codes) }
         };
-        let (mut pairs, mut renamed) = (Vec::new(), HashSet::new());
+        let mut pairs = Vec::new();
+        let mut renamed = HashSet::new();
         for weight in &to.weights.entries {
             let (status, before) = match old.get(weight.name.as_str()) {
                 Some(&before) => (compare(from, before.item, to, weight.item), Some(before)),

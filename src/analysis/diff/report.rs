@@ -164,8 +164,11 @@ impl Diff {
         files: Vec<FileDiff>,
         scope: &Scope,
     ) -> Self {
-        let (mut summary, mut dtype_changes, mut total) = (Counts::default(), 0, Difference::default());
-        let (mut tensors, mut modules) = (Vec::new(), IndexMap::<&str, (u64, u64, Difference)>::new());
+        let mut summary = Counts::default();
+        let mut dtype_changes = 0;
+        let mut total = Difference::default();
+        let mut tensors = Vec::new();
+        let mut modules = IndexMap::<&str, (u64, u64, Difference)>::new();
         for pair in &pairing.pairs {
             let from = pair.from.as_ref().map(|weight| Side::of(manifests[0], weight, pair.codes[0]));
             let to = pair.to.as_ref().map(|weight| Side::of(manifests[1], weight, pair.codes[1]));
@@ -194,11 +197,9 @@ impl Diff {
             dtype_changes += u64::from(retyped);
             total = total.merge(difference.unwrap_or_default());
             let (count, changed, sum) = modules.entry(module_of(pair.name(), scope.depth)).or_default();
-            (*count, *changed, *sum) = (
-                *count + 1,
-                *changed + u64::from(status != Status::Unchanged),
-                sum.merge(difference.unwrap_or_default()),
-            );
+            *count += 1;
+            *changed += u64::from(status != Status::Unchanged);
+            *sum = sum.merge(difference.unwrap_or_default());
             if status != Status::Unchanged {
                 let size = difference.filter(|_| status == Status::Changed).map(Size::from);
                 tensors.push(TensorDiff { name: pair.name().into(), status, size, from, to });
@@ -219,7 +220,8 @@ impl Diff {
         modules.truncate(1000);
         let [from, to] = versions;
         let metrics = from.metrics.keys().chain(to.metrics.keys()).map(|name| {
-            let (from, to) = (from.metrics.get(name).copied(), to.metrics.get(name).copied());
+            let from = from.metrics.get(name).copied();
+            let to = to.metrics.get(name).copied();
             (name.clone(), MetricChange { from, to, delta: from.zip(to).map(|(from, to)| Real(to.0 - from.0)) })
         });
         let same_weights = from.summary.weights.digest == to.summary.weights.digest;

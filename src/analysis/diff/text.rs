@@ -21,8 +21,9 @@ pub fn diff(diff: &Diff, style: Style) -> String {
     ];
     let counts: Vec<String> =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect();
-    let (from, to, heading) =
-        (style.name(&diff.from), style.name(&diff.to), if style == Style::Markdown { "### " } else { "" });
+    let from = style.name(&diff.from);
+    let to = style.name(&diff.to);
+    let heading = if style == Style::Markdown { "### " } else { "" };
     let mut head = format!(
         "{heading}{from} → {to}: {}{}\n",
         match (diff.identical, diff.same_weights) {

@@ -51,7 +51,8 @@ impl<'de> Visitor<'de> for Rows<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
-        let (mut row, mut is_state) = (Row::new(), false);
+        let mut row = Row::new();
+        let mut is_state = false;
         while let Some(name) = fields.next_key::<String>()? {
             if self.top && name == "log_history" {
                 is_state = true;

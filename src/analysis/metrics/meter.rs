@@ -34,7 +34,8 @@ impl Moments {
         if self.weight == 0.0 {
             self.origin = value;
         }
-        let (gap, before) = (value - self.origin - self.mean, self.weight);
+        let gap = value - self.origin - self.mean;
+        let before = self.weight;
         self.weight += weight;
         self.mean += gap * (weight / self.weight);
         self.squares += gap * gap * before * (weight / self.weight);
@@ -49,8 +50,10 @@ impl Moments {
 pub struct Meter {
     all: Moments,
     range: Option<(f64, f64)>,
-    /// Σ value·count, and the rounding error that adding it up has lost.
-    sum: (f64, f64),
+    /// Σ value·count.
+    sum: f64,
+    /// What rounding has lost from `sum`, by Neumaier's summation.
+    sum_error: f64,
     non_finite: u64,
     last_step: Option<i64>,
     at_last_step: Moments,
@@ -64,7 +67,8 @@ impl Meter {
             if step > self.last_step || step.is_none() {
                 self.at_last_step = Moments::default();
             }
-            (self.last_step, self.last_value) = (step, record.value);
+            self.last_step = step;
+            self.last_value = record.value;
             if value.is_finite() {
                 self.at_last_step.add(value, count);
             }
@@ -75,9 +79,10 @@ impl Meter {
         }
         self.all.add(value, count);
         self.range = Some(self.range.map_or((value, value), |(low, high)| (low.min(value), high.max(value))));
-        let (old, term) = (self.sum.0, value * count);
-        self.sum.0 += term;
-        self.sum.1 += if old.abs() >= term.abs() { old - self.sum.0 + term } else { term - self.sum.0 + old };
+        let old = self.sum;
+        let term = value * count;
+        self.sum += term;
+        self.sum_error += if old.abs() >= term.abs() { old - self.sum + term } else { term - self.sum + old };
     }
 
     /// A run whose last step has no finite value ends on that value: an earlier one must not stand in for it.
@@ -89,7 +94,7 @@ impl Meter {
         MeterSummary {
             last: self.last(),
             mean: self.all.mean(),
-            sum: Real(if self.sum.0.is_finite() { self.sum.0 + self.sum.1 } else { self.sum.0 }),
+            sum: Real(if self.sum.is_finite() { self.sum + self.sum_error } else { self.sum }),
             count: self.all.weight,
             min: self.range.map(|(low, _)| Real(low)),
             max: self.range.map(|(_, high)| Real(high)),

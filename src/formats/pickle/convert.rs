@@ -157,7 +157,9 @@ impl<'a, 'r> Converter<'a, 'r> {
                 Some("weight" | "bias") if is_object => Value::Opaque(Opaque::Custom),
                 _ => value,
             };
-            if let (Value::Opaque(_), Item::Node(index)) = (&value, item) {
+            if let Value::Opaque(_) = value
+                && let Item::Node(index) = item
+            {
                 self.sealed.insert(index);
             }
             entries.push((key, value));
@@ -192,7 +194,8 @@ impl<'a, 'r> Converter<'a, 'r> {
             ("builtins.eval", &[source, scope])
                 if pickle.text(source).is_some_and(|source| source == "data")
                     && let Some(Node::Dict(scope)) = pickle.node(scope)
-                    && let (1, Some(array)) = (scope.len(), pickle.lookup(scope, "data")) =>
+                    && scope.len() == 1
+                    && let Some(array) = pickle.lookup(scope, "data") =>
             {
                 return self.value(array);
             }
@@ -209,7 +212,8 @@ impl<'a, 'r> Converter<'a, 'r> {
             ("_codecs.encode", _) => return Ok(text("<bytes>")),
             _ => {}
         }
-        let (pairs, attributes) = (pickle.pairs(item), pickle.attributes(call));
+        let pairs = pickle.pairs(item);
+        let attributes = pickle.attributes(call);
         self.spend(pairs.len() + attributes.len())?;
         if let Some(module) = self.torch_module(class, arguments, &attributes)? {
             return Ok(module);

@@ -263,7 +263,8 @@ impl Machine<'_> {
     }
 
     fn named_global(&mut self) -> Result<Item> {
-        let (module, name) = (self.line()?, self.line()?);
+        let module = self.line()?;
+        let name = self.line()?;
         self.global(&module, &name)
     }
 

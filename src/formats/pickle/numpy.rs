@@ -94,7 +94,9 @@ impl Converter<'_, '_> {
 
     /// The contents of a bytes object, however the protocol spells one.
     pub fn bytes(&mut self, mut item: Item) -> Result<Region> {
-        let (pickle, scratch, what) = (self.pickle, self.reading.scratch, "an array's data");
+        let pickle = self.pickle;
+        let scratch = self.reading.scratch;
+        let what = "an array's data";
         if let Some(("builtins.bytearray", &[inner])) = pickle.call(item).map(|call| pickle.callee(call)) {
             item = inner;
         }

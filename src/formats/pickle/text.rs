@@ -9,7 +9,8 @@ fn hex(digits: &[u8]) -> Option<u32> {
 /// Decodes the `repr` of a Python 2 string.
 pub fn unquote(line: &[u8]) -> Option<Vec<u8>> {
     let [b'\'' | b'"', body @ .., b'\'' | b'"'] = line.trim_ascii_end() else { return None };
-    let (mut rest, mut out) = (body, Vec::new());
+    let mut rest = body;
+    let mut out = Vec::new();
     while !rest.is_empty() {
         let (byte, len) = match rest {
             [b'\\', b'x', ..] => (hex(rest.get(2..4)?)? as u8, 4),

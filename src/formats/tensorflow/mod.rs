@@ -120,7 +120,8 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
     // The pieces of partitioned variables lie under keys that start with NUL.
     let keys: Vec<Vec<u8>> =
         bundle.entries.keys().filter(|key| key.first().is_some_and(|&byte| byte != 0)).cloned().collect();
-    let (mut found, mut paths) = (Vec::new(), graph::model_paths(&bundle)?);
+    let mut found = Vec::new();
+    let mut paths = graph::model_paths(&bundle)?;
     for key in keys {
         let name = String::from_utf8_lossy(&key).into_owned();
         let entry = bundle.entry(&key, &name)?;

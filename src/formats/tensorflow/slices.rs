@@ -44,7 +44,9 @@ pub(super) fn join(
         return Err(invalid());
     }
     let joined = reading.scratch.reserve(whole.len())?;
-    let (strides, width, mut covered) = (View::row_major(&whole.shape), whole.dtype.size(), 0);
+    let strides = View::row_major(&whole.shape);
+    let width = whole.dtype.size();
+    let mut covered = 0;
     for (slice, bounds) in entry.slices.iter().zip(&boxes) {
         let piece = View::new(0, whole.dtype, bounds.iter().map(|range| range.end - range.start).collect());
         let stored = bundle.entry(&slice.key(key), &name)?;

@@ -63,7 +63,8 @@ impl<'a> Table<'a> {
     }
 
     fn block(&mut self, mut handle: &[u8]) -> Result<Entries> {
-        let (offset, size) = (varint(&mut handle)?, varint(&mut handle)?);
+        let offset = varint(&mut handle)?;
+        let size = varint(&mut handle)?;
         let bytes = self.file.slice(offset, size.saturating_add(5), "a block of the TensorFlow index")?.structure()?;
         self.spend(size)?;
         let (checked, stated) = bytes.split_last_chunk().ok_or_else(invalid)?;
@@ -77,9 +78,13 @@ impl<'a> Table<'a> {
         };
         let (body, restarts) = block.split_last_chunk().ok_or_else(invalid)?;
         let end = body.len().checked_sub(u32::from_le_bytes(*restarts) as usize * 4).ok_or_else(invalid)?;
-        let (mut rest, mut key, mut entries) = (&body[..end], Vec::new(), Entries::new());
+        let mut rest = &body[..end];
+        let mut key = Vec::new();
+        let mut entries = Entries::new();
         while !rest.is_empty() {
-            let (shared, suffix, value) = (varint(&mut rest)?, varint(&mut rest)?, varint(&mut rest)?);
+            let shared = varint(&mut rest)?;
+            let suffix = varint(&mut rest)?;
+            let value = varint(&mut rest)?;
             let mut take = |len: u64| rest.split_off(..len as usize).ok_or_else(invalid);
             key = [key.get(..shared as usize).ok_or_else(invalid)?, take(suffix)?].concat();
             entries.push((key.clone(), take(value)?.to_vec()));

@@ -27,11 +27,14 @@ pub fn read_legacy(file: &Region, reading: &mut Reading) -> Result<Value> {
 pub(super) fn locate(file: &Region, reading: &mut Reading) -> Result<(Pickle, HashMap<String, u32>)> {
     let mut position = 0;
     let mut next = || Pickle::parse(&file.after(position)).inspect(|pickle| position += pickle.len);
-    let (magic, protocol, system) = (next()?, next()?, next()?);
+    let magic = next()?;
+    let protocol = next()?;
+    let system = next()?;
     if protocol.root != Item::Int(1001) {
         return Err(corrupt("its serialization protocol is not 1001"));
     }
-    let (object, keys) = (next()?, next()?);
+    let object = next()?;
+    let keys = next()?;
     for pickle in [&magic, &protocol, &system, &object, &keys] {
         pickle.note_globals(&mut reading.found.globals);
     }

@@ -35,7 +35,8 @@ impl Converter<'_, '_> {
         let is_module = |attributes: &&[(Item, Item)]| pickle.lookup(attributes, "_modules").is_some();
         let Some(attributes) = [attributes, &argument, &state].into_iter().find(is_module) else { return Ok(None) };
         let field = |name| pickle.lookup(attributes, name);
-        let (Some(parameters), Some(children)) = (field("_parameters"), field("_modules")) else { return Ok(None) };
+        let Some(parameters) = field("_parameters") else { return Ok(None) };
+        let Some(children) = field("_modules") else { return Ok(None) };
         let transient =
             field("_non_persistent_buffers_set").map(|set| self.value(set)).transpose()?.unwrap_or_default();
         let own =

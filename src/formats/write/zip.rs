@@ -58,7 +58,8 @@ impl ZipLayout {
     }
 
     pub fn finish(mut self) -> Vec<Segment> {
-        let (start, size) = (self.position, self.directory.len() as u64);
+        let start = self.position;
+        let size = self.directory.len() as u64;
         let mut end = self.directory;
         end.put_slice(b"PK\x06\x06");
         end.put_u64_le(44);

@@ -90,10 +90,13 @@ pub fn heat_map(diff: &Diff, weights: &Manifest) -> Markup {
     let rank = |cell: Option<&TensorDiff>| cell.map_or(usize::MAX, |tensor| ranks[&*tensor.name]);
     let removed = diff.tensors.iter().filter(|tensor| tensor.to.is_none()).map(|tensor| tensor.name.as_str());
     let names: Vec<&str> = weights.weights.entries.iter().map(|weight| weight.name.as_str()).chain(removed).collect();
-    let (mut grids, mut cells, mut left_out) = (IndexMap::<String, Grid>::new(), 0, 0);
+    let mut grids = IndexMap::<String, Grid>::new();
+    let mut cells = 0;
+    let mut left_out = 0;
     for tensor in &names {
         let (stack, row, column) = place(tensor, names.len() > CROWD);
-        let (grid, change) = (grids.entry(stack).or_default(), ranks.get(tensor).map(|&rank| &diff.tensors[rank]));
+        let grid = grids.entry(stack).or_default();
+        let change = ranks.get(tensor).map(|&rank| &diff.tensors[rank]);
         let rows = grid.rows.len() + usize::from(!grid.rows.contains_key(&row));
         let columns = grid.columns.len() + usize::from(!grid.columns.contains(&column));
         let growth = rows * columns - grid.rows.len() * grid.columns.len();

@@ -20,7 +20,8 @@ pub struct Listing {
 
 /// `path` is the version's page.
 pub fn tensors(path: &str, manifest: &Manifest, Listing { search, cursor }: Listing) -> Answer<Markup> {
-    let (window, wanted) = (Window::new(None, cursor, TENSORS)?, search.trim().to_lowercase());
+    let window = Window::new(None, cursor, TENSORS)?;
+    let wanted = search.trim().to_lowercase();
     let found = manifest.weights.entries.iter().filter(|weight| weight.name.to_lowercase().contains(&wanted));
     let page = window.counted(found.skip(window.skip()).map(|weight| TensorInfo::new(manifest, weight)));
     let headings = ["Name", "Dtype", "Shape", ">Min", ">Max", ">Mean", ">Std", ">Zeros"];
