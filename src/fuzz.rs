@@ -82,7 +82,7 @@ pub fn tf_index(block: &[u8]) -> Vec<u8> {
         [offset, size].into_iter().for_each(|number| prost::encoding::encode_varint(number as u64, &mut bytes));
         bytes
     };
-    let sealed = |block: &[u8]| {
+    let with_checksum = |block: &[u8]| {
         let block = [block, &[0]].concat();
         [&block[..], &crc32c::crc32c(&block).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()].concat()
     };
@@ -90,5 +90,5 @@ pub fn tf_index(block: &[u8]) -> Vec<u8> {
     let index = [&[0, 0, first.len() as u8], &first[..], &[0; 4]].concat();
     let mut footer = [handle(0, 0), handle(block.len() + 5, index.len())].concat();
     footer.resize(40, 0);
-    [sealed(block), sealed(&index), footer, 0xdb47_7524_8b80_fb57_u64.to_le_bytes().into()].concat()
+    [with_checksum(block), with_checksum(&index), footer, 0xdb47_7524_8b80_fb57_u64.to_le_bytes().into()].concat()
 }

@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::io;
 
 use super::invalid;
-use super::sieve::{self, STEP, Set};
+use super::partition::{STEP, Set, count_ones, merge, partition};
 
 const TILE: usize = 32 << 10;
 /// Counts must add up to millions before a Huffman tree can be this deep.
@@ -23,7 +23,7 @@ const RARE: u8 = 2;
 
 thread_local! {
     /// A tile, and the two parts of it at each depth.
-    static ROOM: RefCell<Vec<u8>> = RefCell::new(vec![0; (2 * MAX_DEPTH + 1) * (TILE + STEP)]);
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; (2 * MAX_DEPTH + 1) * (TILE + STEP)]);
 }
 
 enum Node {
@@ -41,18 +41,18 @@ pub fn detect(coded: &[u8]) -> bool {
 
 /// `counts` may come from a sample of at most a million bytes.
 pub fn encode(bytes: &[u8], counts: &[u32; 256], out: &mut Vec<u8>) {
-    let root = Node::grow(counts);
+    let root = Node::build(counts);
     out.reserve(bytes.len());
-    root.describe(out);
-    ROOM.with_borrow_mut(|room| bytes.chunks(TILE).for_each(|tile| root.encode(tile, out, room)));
+    root.write(out);
+    SCRATCH.with_borrow_mut(|scratch| bytes.chunks(TILE).for_each(|tile| root.encode(tile, out, scratch)));
 }
 
 pub fn decode(mut coded: &[u8], out: &mut [u8]) -> io::Result<()> {
     let root = Node::parse(&mut coded, 0, &mut 513).ok_or_else(invalid)?;
-    ROOM.with_borrow_mut(|room| {
-        let (decoded, room) = room.split_at_mut(TILE + STEP);
+    SCRATCH.with_borrow_mut(|scratch| {
+        let (decoded, scratch) = scratch.split_at_mut(TILE + STEP);
         for tile in out.chunks_mut(TILE) {
-            root.decode(&mut coded, tile.len(), decoded, room).ok_or_else(invalid)?;
+            root.decode(&mut coded, tile.len(), decoded, scratch).ok_or_else(invalid)?;
             tile.copy_from_slice(&decoded[..tile.len()]);
         }
         Ok(())
@@ -60,7 +60,7 @@ pub fn decode(mut coded: &[u8], out: &mut [u8]) -> io::Result<()> {
 }
 
 impl Node {
-    fn grow(counts: &[u32; 256]) -> Self {
+    fn build(counts: &[u32; 256]) -> Self {
         let union = |a: Set, b: Set| std::array::from_fn(|index| a[index] | b[index]);
         let mut trees = Vec::new();
         let mut rare = Set::default();
@@ -82,11 +82,11 @@ impl Node {
         }
     }
 
-    fn describe(&self, out: &mut Vec<u8>) {
+    fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::Fork(children, _) => {
                 out.push(FORK);
-                children.iter().for_each(|child| child.describe(out));
+                children.iter().for_each(|child| child.write(out));
             }
             Self::Leaf(byte) => out.extend([LEAF, *byte]),
             Self::Rare => out.push(RARE),
@@ -107,14 +107,14 @@ impl Node {
         }
     }
 
-    fn encode(&self, bytes: &[u8], out: &mut Vec<u8>, room: &mut [u8]) {
+    fn encode(&self, bytes: &[u8], out: &mut Vec<u8>, scratch: &mut [u8]) {
         match self {
             Self::Fork(children, set) if !bytes.is_empty() => {
-                let (zeros, room) = room.split_at_mut(bytes.len() + STEP);
-                let (ones, room) = room.split_at_mut(bytes.len() + STEP);
-                let count = sieve::part(bytes, set, out, zeros, ones);
-                children[0].encode(&zeros[..bytes.len() - count], out, room);
-                children[1].encode(&ones[..count], out, room);
+                let (zeros, scratch) = scratch.split_at_mut(bytes.len() + STEP);
+                let (ones, scratch) = scratch.split_at_mut(bytes.len() + STEP);
+                let count = partition(bytes, set, out, zeros, ones);
+                children[0].encode(&zeros[..bytes.len() - count], out, scratch);
+                children[1].encode(&ones[..count], out, scratch);
             }
             Self::Rare => out.extend_from_slice(bytes),
             Self::Fork(..) | Self::Leaf(_) => {}
@@ -122,18 +122,18 @@ impl Node {
     }
 
     /// Fills the first `len` bytes of `out`, which has a step to spare.
-    fn decode(&self, input: &mut &[u8], len: usize, out: &mut [u8], room: &mut [u8]) -> Option<()> {
+    fn decode(&self, input: &mut &[u8], len: usize, out: &mut [u8], scratch: &mut [u8]) -> Option<()> {
         match self {
             _ if len == 0 => {}
             Self::Fork(children, _) => {
                 let bits = input.split_off(..len.div_ceil(8))?;
-                let count = sieve::count_ones(bits);
+                let count = count_ones(bits);
                 let zero_count = len.checked_sub(count)?;
-                let (zeros, room) = room.split_at_mut(zero_count + 2 * STEP);
-                let (ones, room) = room.split_at_mut(count + STEP);
-                children[0].decode(input, zero_count, zeros, room)?;
-                children[1].decode(input, count, ones, room)?;
-                sieve::weave(bits, zeros, ones, out);
+                let (zeros, scratch) = scratch.split_at_mut(zero_count + 2 * STEP);
+                let (ones, scratch) = scratch.split_at_mut(count + STEP);
+                children[0].decode(input, zero_count, zeros, scratch)?;
+                children[1].decode(input, count, ones, scratch)?;
+                merge(bits, zeros, ones, out);
             }
             Self::Leaf(byte) => out[..len].fill(*byte),
             Self::Rare => out[..len].copy_from_slice(input.split_off(..len)?),

@@ -108,10 +108,10 @@ pub fn decode(encoded: &[u8], base: &[u8], plain: &mut [u8]) -> io::Result<()> {
     if !plain.len().is_multiple_of(width.into()) {
         return Err(invalid());
     }
-    SYMBOLS.with_borrow_mut(|room| {
-        room.resize(plain.len() / usize::from(width), 0);
+    SYMBOLS.with_borrow_mut(|scratch| {
+        scratch.resize(plain.len() / usize::from(width), 0);
         let mut bits = rest;
-        let symbols = read_section(&mut bits, room)?;
+        let symbols = read_section(&mut bits, scratch)?;
         combine(Mapping { width, signed, shift, mask }, symbols, bits, base, plain).ok_or_else(invalid)
     })
 }

@@ -2,8 +2,8 @@
 
 mod code_tree;
 mod delta;
+mod partition;
 mod planes;
-mod sieve;
 
 use std::io;
 

@@ -13,7 +13,7 @@ use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::{CParameter, ParamSwitch};
 
 use super::invalid;
-use super::{code_tree, sieve};
+use super::{code_tree, partition};
 use crate::tensor::Dtype;
 
 /// Bytes with this many bits of entropy are not worth coding.
@@ -109,13 +109,13 @@ fn has_runs(bytes: &[u8]) -> bool {
 }
 
 /// A frame that is shorter than the bytes, if a sample of them promises one.
-fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
+fn try_compress(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
     let counts = sampled_counts(bytes);
     let mut frame = Vec::new();
     match entropy(&counts) {
         _ if bytes.len() < 32 => return Ok(None),
         ..1.5 => compress(bytes, Effort::Matching, &mut frame)?,
-        ..6.5 if bytes.len() >= TREE_FROM && sieve::is_quick() && !has_runs(bytes) => {
+        ..6.5 if bytes.len() >= TREE_FROM && partition::is_accelerated() && !has_runs(bytes) => {
             code_tree::encode(bytes, &counts, &mut frame)
         }
         ..RAW_FROM => compress(bytes, Effort::Huffman, &mut frame)?,
@@ -125,23 +125,23 @@ fn shrunk(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
 }
 
 pub fn write_section(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
-    let frame = shrunk(bytes)?;
+    let frame = try_compress(bytes)?;
     let section = frame.as_deref().unwrap_or(bytes);
     out.extend((section.len() as u32).to_le_bytes());
     out.extend_from_slice(section);
     Ok(())
 }
 
-/// The next section's contents, which are as long as `room` and are put there only if they must be decompressed.
-pub fn read_section<'a>(input: &mut &'a [u8], room: &'a mut [u8]) -> io::Result<&'a [u8]> {
+/// The next section's contents, which are as long as `scratch` and are put there only if they must be decompressed.
+pub fn read_section<'a>(input: &mut &'a [u8], scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
     let (len, rest) = input.split_first_chunk().ok_or_else(invalid)?;
     let (section, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize).ok_or_else(invalid)?;
     *input = rest;
-    if section.len() == room.len() {
+    if section.len() == scratch.len() {
         return Ok(section);
     }
-    if code_tree::detect(section) { code_tree::decode(section, room) } else { decompress(section, room) }?;
-    Ok(room)
+    if code_tree::detect(section) { code_tree::decode(section, scratch) } else { decompress(section, scratch) }?;
+    Ok(scratch)
 }
 
 /// About how many bytes [`encode`] would give, from a sample.
@@ -168,7 +168,7 @@ pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()>
     split(plain, rotation.into(), &mut planes);
     let mut end = start;
     for plane in (start + 4..).step_by(4 + count).take(width).map(|at| at..at + count) {
-        let frame = shrunk(&out[plane.clone()])?;
+        let frame = try_compress(&out[plane.clone()])?;
         let len = frame.as_ref().map_or(count, Vec::len);
         match frame {
             Some(frame) => out[end + 4..][..len].copy_from_slice(&frame),
@@ -187,10 +187,11 @@ pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
     if plain.is_empty() || !plain.len().is_multiple_of(width) {
         return Err(invalid());
     }
-    PLANES.with_borrow_mut(|room| {
-        room.resize(room.len().max(plain.len()), 0);
+    PLANES.with_borrow_mut(|scratch| {
+        scratch.resize(scratch.len().max(plain.len()), 0);
         let mut rest = rest;
-        let planes = room.chunks_mut(plain.len() / width).take(width).map(|room| read_section(&mut rest, room));
+        let planes =
+            scratch.chunks_mut(plain.len() / width).take(width).map(|scratch| read_section(&mut rest, scratch));
         merge(&planes.collect::<io::Result<Vec<_>>>()?, (*rotation).into(), plain);
         Ok(())
     })

@@ -52,7 +52,7 @@ impl BatchSize {
 }
 
 /// Any error of CUDA's but a lack of memory stays with the process's context, and fails all that follows.
-fn poisons(error: &str) -> bool {
+fn is_fatal(error: &str) -> bool {
     error.contains("CUDA") && !error.contains("out of memory")
 }
 
@@ -113,7 +113,7 @@ impl Torch {
         let outcome = in_batches(blocks, &self.batch_size, |batch| self.run(batch).map_err(|error| error.to_string()));
         let fault = match &outcome {
             Ok(results) => blocks.iter().zip(results).find_map(|(block, (cast, _))| check_sample(block, cast).err()),
-            Err(error) => Some(error.to_string()).filter(|error| poisons(error)),
+            Err(error) => Some(error.to_string()).filter(|error| is_fatal(error)),
         };
         if let Some(fault) = fault {
             self.fault.get_or_init(|| fault);

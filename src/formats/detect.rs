@@ -40,7 +40,7 @@ impl Container {
             _ if head.get(257..262) == Some(b"ustar") => Self::Tar,
             _ if is_pickle(&head, &tail) => Self::Pickle,
             _ if shards::is_index(file, &head)? => Self::ShardIndex,
-            _ => return Err(impostor(&head)),
+            _ => return Err(not_a_checkpoint(&head)),
         })
     }
 
@@ -128,7 +128,7 @@ fn is_pickle(head: &[u8], tail: &[u8]) -> bool {
     matches!(head, [0x80, 2..=5, ..]) || (starts.iter().any(|start| head.starts_with(start)) && tail.ends_with(b"."))
 }
 
-fn impostor(head: &[u8]) -> ReadError {
+fn not_a_checkpoint(head: &[u8]) -> ReadError {
     if let Some(foreign) = Foreign::of(head) {
         return ReadError::Foreign(foreign);
     }

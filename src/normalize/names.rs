@@ -13,7 +13,7 @@ use super::wrappers::{AVERAGED_COUNT, Wrappers};
 use super::{NormalizeError, Path};
 use crate::records::{Warning, quoted};
 
-const NEVER_A_USERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+const ALWAYS_WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 const FAIRSCALE: &str = "_fpw_module";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ impl Naming {
         let mut wrappers = self.wrappers(items.iter().map(|(path, _)| path));
         let is_count = |(own, group): (&Arc<str>, &[Arc<str>])| {
             own.ends_with(AVERAGED_COUNT)
-                && self.sift_name(own, usize::MAX).0 == [AVERAGED_COUNT]
+                && self.partition_name(own, usize::MAX).0 == [AVERAGED_COUNT]
                 && wrappers.averaged.contains(&self.scope(group, own))
         };
         items.retain(|(path, _)| !path.split_last().is_some_and(is_count));
@@ -90,18 +90,21 @@ impl Naming {
             return Wrappers::default();
         }
         let names = paths.filter_map(|path| path.split_last());
-        Wrappers::find(names.map(|(own, group)| (self.scope(group, own), self.sift_name(own, 0).0)), self.strip_inner)
+        Wrappers::find(
+            names.map(|(own, group)| (self.scope(group, own), self.partition_name(own, 0).0)),
+            self.strip_inner,
+        )
     }
 
     /// The module that a name belongs to once `strip` has been applied: its group, and the prefix that it lost.
     fn scope(&self, group: &[Arc<str>], own: &str) -> Path {
-        let lost = if self.strip.is_empty() { Vec::new() } else { self.sift_name(own, 0).1 };
-        let asked = lost.into_iter().filter(|segment| !self.is_never_a_users(segment) && *segment != "module");
+        let lost = if self.strip.is_empty() { Vec::new() } else { self.partition_name(own, 0).1 };
+        let asked = lost.into_iter().filter(|segment| !self.is_always_a_wrapper(segment) && *segment != "module");
         group.iter().cloned().chain(asked.map(Arc::from)).collect()
     }
 
-    fn is_never_a_users(&self, segment: &str) -> bool {
-        NEVER_A_USERS.contains(&segment) || (segment == FAIRSCALE && self.rules != Rules::First)
+    fn is_always_a_wrapper(&self, segment: &str) -> bool {
+        ALWAYS_WRAPPERS.contains(&segment) || (segment == FAIRSCALE && self.rules != Rules::First)
     }
 
     /// The new prefix of the submodule that the last key of `path` names in a `_metadata` record.
@@ -119,32 +122,32 @@ impl Naming {
             return (path.join("."), Vec::new());
         };
         let outer: Vec<&str> = group.iter().flat_map(|key| key.split('.')).collect();
-        let (mut kept, mut removed) = self.sift(&outer, usize::MAX);
+        let (mut kept, mut removed) = self.partition(&outer, usize::MAX);
         let limits = &wrappers.around_own_module;
         let modules = if limits.is_empty() { None } else { limits.get(&self.scope(group, own)) };
-        let (inner, lost) = self.sift_name(own, modules.copied().unwrap_or(usize::MAX));
+        let (inner, lost) = self.partition_name(own, modules.copied().unwrap_or(usize::MAX));
         kept.extend(inner);
         removed.extend(lost);
         (kept.join("."), removed)
     }
 
-    fn sift_name<'a>(&self, name: &'a str, modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
+    fn partition_name<'a>(&self, name: &'a str, modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
         let mut segments: Vec<&str> = name.split('.').collect();
         let last = segments.pop();
-        let (mut kept, removed) = self.sift(&segments, modules);
+        let (mut kept, removed) = self.partition(&segments, modules);
         kept.extend(last);
         (kept, removed)
     }
 
-    /// Parts segments into those that stay and those that go, among which are up to `modules` leading `module`s.
-    fn sift<'a>(&self, mut rest: &[&'a str], mut modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
+    /// Splits segments into those that stay and those that go, among which are up to `modules` leading `module`s.
+    fn partition<'a>(&self, mut rest: &[&'a str], mut modules: usize) -> (Vec<&'a str>, Vec<&'a str>) {
         let mut kept = Vec::new();
         let mut removed = Vec::new();
         while let Some(&segment) = rest.first() {
             let leading = kept.is_empty();
             let is_module = segment == "module" && modules > 0 && (leading || self.strip_inner);
             modules -= usize::from(is_module);
-            let is_wrapper = is_module || self.is_never_a_users(segment);
+            let is_wrapper = is_module || self.is_always_a_wrapper(segment);
             let asked = self.strip.iter().map(|prefix| prefix.trim_end_matches('.').split('.').collect::<Vec<_>>());
             let asked = asked.filter(|prefix| leading && rest.starts_with(prefix)).map(|prefix| prefix.len()).max();
             let count = asked.unwrap_or(1);

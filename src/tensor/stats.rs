@@ -27,11 +27,11 @@ impl Stats {
         bytes.chunks(dtype.run_bytes()).fold(Self::default(), |total, run| {
             let values = widen(dtype, run, &mut buffer);
             let quick = assuming_finite(values);
-            total.merge(if quick.mean.0.is_finite() { quick } else { Self::sifted(values) })
+            total.merge(if quick.mean.0.is_finite() { quick } else { Self::with_non_finite(values) })
         })
     }
 
-    fn sifted(values: &[f64]) -> Self {
+    fn with_non_finite(values: &[f64]) -> Self {
         let finite: Vec<f64> = values.iter().copied().filter(|x| x.is_finite()).collect();
         let nan = values.iter().filter(|x| x.is_nan()).count() as u64;
         Self { nan, inf: (values.len() - finite.len()) as u64 - nan, ..assuming_finite(&finite) }

@@ -33,7 +33,7 @@ impl Difference {
             b[count..].fill(0.0);
             let mut run = assuming_finite(&a, &b);
             if !run.sums.iter().all(|sum| sum.0.is_finite()) {
-                run = sifted(&mut a, &mut b);
+                run = with_non_finite(&mut a, &mut b);
             }
             if from == to && matches!(from, Dtype::I64 | Dtype::U64) {
                 run.redo_exactly(from, before, after);
@@ -93,7 +93,7 @@ impl Difference {
     }
 }
 
-fn sifted(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
+fn with_non_finite(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
     let mut changed = 0;
     let mut unpaired = 0.0;
     for (a, b) in before.iter_mut().zip(after.iter_mut()).filter(|(a, b)| !(a.is_finite() && b.is_finite())) {

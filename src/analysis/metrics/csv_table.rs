@@ -50,14 +50,14 @@ pub(super) fn locate(rows: &[StringRecord]) -> (usize, usize) {
     let is_data = |row: &StringRecord| is_number(&row[0]) || row.iter().filter(|cell| is_number(cell)).count() > 1;
     let data = rows.iter().position(is_data).unwrap_or(rows.len());
     let width = rows.get(data).or(rows.last()).map_or(0, StringRecord::len);
-    let merit = |row: &StringRecord| {
+    let header_score = |row: &StringRecord| {
         let names = row.iter().filter(|cell| !cell.is_empty()).count();
         (is_text(row) && !is_units(row), names <= width, names, names_a_key(row))
     };
-    let best = rows[..data].iter().map(merit).max().filter(|(is_header, ..)| *is_header);
-    let Some(first) = rows.iter().position(|row| Some(merit(row)) == best) else { return (0, 1) };
+    let best = rows[..data].iter().map(header_score).max().filter(|(is_header, ..)| *is_header);
+    let Some(first) = rows.iter().position(|row| Some(header_score(row)) == best) else { return (0, 1) };
     // Of neighbours that are as good, the lowest names the columns and the others name groups of them.
-    let header = first + rows[first + 1..].iter().take_while(|row| Some(merit(row)) == best).count();
+    let header = first + rows[first + 1..].iter().take_while(|row| Some(header_score(row)) == best).count();
     // Under a column of steps, text can only be a unit. Under one of metrics' names, it is a record.
     let has_steps = names_a_key(&rows[header]) && !rows[header].iter().any(|cell| cell.eq_ignore_ascii_case("name"));
     let has_units = rows.get(header + 1).is_some_and(|row| is_units(row) || (has_steps && is_text(row)));

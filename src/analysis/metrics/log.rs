@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::doubts::Doubts;
-use super::survey::{Place, Survey};
+use super::layout::{Layout, Place};
+use super::mixed_runs::MixedRunSigns;
 use super::{csv_log, json_log};
 use crate::formats::Foreign;
 use crate::records::{Label, Record, Warning, quoted};
@@ -56,10 +56,11 @@ pub struct Log {
     /// How many values a different, later one with the same name, step and rank replaced.
     pub replaced: usize,
     pub warnings: Vec<Warning>,
-    /// What an earlier reading of this log found, and what this one does.
-    known: Survey,
-    survey: Survey,
-    doubts: Doubts,
+    /// What an earlier reading of this log found. This one counts steps and names metrics by it.
+    known: Layout,
+    /// What this reading finds.
+    found: Layout,
+    mixed_runs: MixedRunSigns,
     by_epoch: bool,
     used_epoch: bool,
     repeats: bool,
@@ -75,7 +76,7 @@ impl Log {
             reason: "the log is not UTF-8 text; save it as UTF-8".into(),
         })?;
         let text = text.trim_start_matches('\u{feff}');
-        let read = |by_epoch, known: Survey| {
+        let read = |by_epoch, known: Layout| {
             let mut log = Self { by_epoch, warnings: known.warnings(), known, ..Self::default() };
             let visit = |row| log.add(row);
             let outcome = match is_json(text) {
@@ -85,15 +86,15 @@ impl Log {
             (log, outcome)
         };
         // Epochs stand in for steps only if all are whole and none repeats. Otherwise `epoch` is a metric like any other.
-        let (mut log, mut outcome) = read(true, Survey::default());
-        if outcome.is_ok() && !log.survey.warnings().is_empty() {
-            (log, outcome) = read(true, log.survey);
+        let (mut log, mut outcome) = read(true, Layout::default());
+        if outcome.is_ok() && !log.found.warnings().is_empty() {
+            (log, outcome) = read(true, log.found);
         }
         if log.used_epoch && (outcome.is_err() || log.repeats) {
             (log, outcome) = read(false, log.known);
         }
         log.warnings.extend(outcome?);
-        log.warnings.extend(log.doubts.warnings());
+        log.warnings.extend(log.mixed_runs.warnings());
         if log.replaced > 0 && !log.ignored.is_empty() {
             let message = format!(
                 "later rows replaced {} values of the same step. If {} tells such rows apart, give each kind its own column",
@@ -192,7 +193,7 @@ impl Log {
     fn ignore(&mut self, field: String, text: &str) {
         if self.ignored.len() < MAX_NAMES {
             if phase_named(text).is_none() {
-                self.doubts.see_text(&field, text);
+                self.mixed_runs.observe_text(&field, text);
             }
             self.ignored.entry(field).or_insert_with(|| format!("{text:.60}"));
         }
@@ -208,9 +209,9 @@ impl Log {
             None => name.parse::<Label>()?.as_str().into(),
         };
         self.names.insert(name.clone());
-        self.survey.see(&name, place);
+        self.found.observe(&name, place);
         if let Some(step) = step.filter(|_| !name.eq_ignore_ascii_case("epoch")) {
-            self.doubts.see_step(&name, rank, step);
+            self.mixed_runs.observe_step(&name, rank, step);
         }
         let key = (name.clone(), step.map(|step| (step, rank)).ok_or(self.records.len()));
         let earlier = self.records.insert(key, Record { name, value: Real(value), count, step, rank });

@@ -2,12 +2,12 @@
 
 mod csv_log;
 mod csv_table;
-mod doubts;
 mod json_log;
+mod layout;
 mod log;
 mod meter;
+mod mixed_runs;
 mod summary;
-mod survey;
 pub mod text;
 
 pub use log::{Log, LogError};

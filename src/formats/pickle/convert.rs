@@ -23,7 +23,7 @@ pub struct Converter<'a, 'r> {
     has_torch: bool,
     pub(super) done: HashMap<u32, Value>,
     /// The nodes that a state dict lists as one opaque entry, whatever they hold.
-    pub(super) sealed: HashSet<u32>,
+    pub(super) opaque_nodes: HashSet<u32>,
     depth: u32,
     work: u64,
 }
@@ -39,7 +39,7 @@ impl<'a, 'r> Converter<'a, 'r> {
             paddle: false,
             has_torch,
             done: HashMap::new(),
-            sealed: HashSet::new(),
+            opaque_nodes: HashSet::new(),
             depth: 0,
             work: 0,
         }
@@ -160,7 +160,7 @@ impl<'a, 'r> Converter<'a, 'r> {
             if let Value::Opaque(_) = value
                 && let Item::Node(index) = item
             {
-                self.sealed.insert(index);
+                self.opaque_nodes.insert(index);
             }
             entries.push((key, value));
         }

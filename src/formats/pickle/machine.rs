@@ -59,7 +59,7 @@ impl Machine<'_> {
             b'M' => Item::Int(self.unsigned::<2>()? as i64),
             b'J' => Item::Int(i32::from_le_bytes(self.take()?).into()),
             b'G' => Item::Float(f64::from_be_bytes(self.take()?)),
-            b'I' | b'L' | b'F' => self.spelled_number(opcode)?,
+            b'I' | b'L' | b'F' => self.text_number(opcode)?,
             0x8a => self.unsigned::<1>().and_then(|len| self.long(len))?,
             0x8b => self.unsigned::<4>().and_then(|len| self.long(len))?,
 
@@ -236,7 +236,7 @@ impl Machine<'_> {
     }
 
     /// A number that protocol 0 spells on a line.
-    fn spelled_number(&mut self, opcode: u8) -> Result<Item> {
+    fn text_number(&mut self, opcode: u8) -> Result<Item> {
         let line = self.line()?;
         let text = str::from_utf8(&line).unwrap_or_default().trim().trim_end_matches('L');
         match (opcode, text) {

@@ -36,7 +36,7 @@ impl Converter<'_, '_> {
         let mut found = Vec::new();
         while let Some((item, step)) = pending.pop_front() {
             let Item::Node(index) = item else { continue };
-            if steps[index as usize].is_some() || self.sealed.contains(&index) {
+            if steps[index as usize].is_some() || self.opaque_nodes.contains(&index) {
                 continue;
             }
             steps[index as usize] = Some(step);

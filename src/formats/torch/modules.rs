@@ -52,7 +52,7 @@ impl Converter<'_, '_> {
             }
         }
         for (name, child) in self.mapping(Kind::Mapping, &pickle.pairs(children))?.entries {
-            if !self.adopt(&name, &child, &mut entries)? && child.tensors() > 0 {
+            if !self.add_submodule(&name, &child, &mut entries)? && child.tensors() > 0 {
                 entries.push((name, if let Value::Opaque(_) = child { child } else { Value::Opaque(Opaque::Custom) }));
             }
         }
@@ -76,7 +76,7 @@ impl Converter<'_, '_> {
         let mut entries = Entries::new();
         for (name, value) in self.mapping(Kind::Mapping, attributes)?.entries {
             let is_state = value.tensors() > 0 && state.iter().any(|known| **known == *name);
-            if !self.adopt(&name, &value, &mut entries)? && (is_state || matches!(value, Value::Opaque(_))) {
+            if !self.add_submodule(&name, &value, &mut entries)? && (is_state || matches!(value, Value::Opaque(_))) {
                 entries.push((name, value));
             }
         }
@@ -84,7 +84,7 @@ impl Converter<'_, '_> {
     }
 
     /// Adds a submodule's entries under its name, if it is one.
-    fn adopt(&mut self, name: &str, child: &Value, entries: &mut Entries) -> Result<bool> {
+    fn add_submodule(&mut self, name: &str, child: &Value, entries: &mut Entries) -> Result<bool> {
         let Some(child) = child.group().filter(|group| group.kind == Kind::Module) else { return Ok(false) };
         within((entries.len() + child.entries.len()) as u64, limits::TENSORS, "the number of tensors")?;
         self.spend(child.entries.iter().map(|(key, _)| 4 + (name.len() + key.len()) / 16).sum())?;

@@ -17,7 +17,7 @@ const SHADES: usize = 7;
 /// With more columns than this, cells are too narrow for their numbers.
 const LABELLED_COLUMNS: usize = 16;
 /// With more tensors than this, the numbered parts of a layer, such as its experts, share a row.
-const CROWD: usize = 2000;
+const MANY_TENSORS: usize = 2000;
 const MAX_CELLS: usize = 12_000;
 
 #[derive(Default)]
@@ -94,7 +94,7 @@ pub fn heat_map(diff: &Diff, weights: &Manifest) -> Markup {
     let mut cells = 0;
     let mut left_out = 0;
     for tensor in &names {
-        let (stack, row, column) = place(tensor, names.len() > CROWD);
+        let (stack, row, column) = place(tensor, names.len() > MANY_TENSORS);
         let grid = grids.entry(stack).or_default();
         let change = ranks.get(tensor).map(|&rank| &diff.tensors[rank]);
         let rows = grid.rows.len() + usize::from(!grid.rows.contains_key(&row));

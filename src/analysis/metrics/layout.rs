@@ -24,7 +24,7 @@ struct Series {
 }
 
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct Layout {
     /// The newest epoch and step of each series.
     newest: HashMap<Series, (i64, i64)>,
     restarts: bool,
@@ -35,8 +35,8 @@ pub(super) struct Survey {
     in_several_phases: BTreeSet<Arc<str>>,
 }
 
-impl Survey {
-    pub fn see(&mut self, name: &Arc<str>, place: &Place) {
+impl Layout {
+    pub fn observe(&mut self, name: &Arc<str>, place: &Place) {
         if name.eq_ignore_ascii_case("epoch") {
             return;
         }
@@ -72,7 +72,7 @@ impl Survey {
         self.in_several_phases.contains(name).then(|| format!("{phase}_{name}"))
     }
 
-    /// What a reading by this survey changes.
+    /// What a reading by this layout changes.
     pub fn warnings(&self) -> Vec<Warning> {
         let steps = format!(
             "the log's `step` or `iter` starts again each epoch, so steps were counted on, at {} to an epoch",

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::records::{Warning, quoted};
 
 #[derive(Default)]
-pub(super) struct Doubts {
+pub(super) struct MixedRunSigns {
     /// By metric and rank.
     steps: HashMap<(Arc<str>, i64), Steps>,
     /// By field.
@@ -28,8 +28,8 @@ struct Texts {
     alternate: bool,
 }
 
-impl Doubts {
-    pub fn see_step(&mut self, name: &Arc<str>, rank: i64, step: i64) {
+impl MixedRunSigns {
+    pub fn observe_step(&mut self, name: &Arc<str>, rank: i64, step: i64) {
         let first = Steps { last: step, highest: step, have_risen: false };
         let steps = self.steps.entry((name.clone(), rank)).or_insert(first);
         steps.have_risen |= step > steps.last;
@@ -37,7 +37,7 @@ impl Doubts {
         steps.last = step;
     }
 
-    pub fn see_text(&mut self, field: &str, text: &str) {
+    pub fn observe_text(&mut self, field: &str, text: &str) {
         let first = || Texts { first: text.into(), have_changed: false, alternate: false };
         let texts = self.texts.entry(field.into()).or_insert_with(first);
         texts.alternate |= texts.have_changed && texts.first == text;

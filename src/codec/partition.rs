@@ -1,18 +1,18 @@
-//! The two steps of the code tree: parting bytes by a set, and weaving the parts together again.
+//! The two steps of the code tree: partitioning bytes by a set, and merging the parts again.
 //!
 //! With AVX-512 VBMI2 each is a few instructions for 64 bytes. The portable forms give the same results.
 
 use multiversion::multiversion;
 use multiversion::target::match_target;
 
-/// Bytes are moved this many at a time, so every buffer that is written, or woven from, needs as many to spare.
+/// Bytes are moved this many at a time, so every buffer that is written, or merged from, needs as many to spare.
 pub const STEP: usize = 64;
 
 /// Bit `byte % 8` of entry `byte / 8` says whether a byte is in the set.
 pub type Set = [u8; 32];
 
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
-pub fn is_quick() -> bool {
+pub fn is_accelerated() -> bool {
     match_target! {
         "x86_64+avx512vbmi2" => true,
         _ => false,
@@ -22,13 +22,13 @@ pub fn is_quick() -> bool {
 /// Appends one bit for each byte, set if it is in `set`, and copies it to `ones` or `zeros` accordingly. Returns how
 /// many were set.
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
-pub fn part(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
+pub fn partition(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
     match_target! {
         "x86_64+avx512vbmi2" => {
             use std::arch::x86_64::*;
             let table = bytemuck::cast([*set; 2]);
             let powers = _mm512_set1_epi64(0x8040_2010_0804_0201_u64 as i64);
-            part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
+            partition_by(bytes, bits, zeros, ones, |block, zeros, ones| {
                 let block = bytemuck::cast(*block);
                 // Each lookup takes six bits of its index, and its table repeats so that the higher ones do not count.
                 let entries = _mm512_permutexvar_epi8(_mm512_srli_epi16::<3>(block), table);
@@ -38,22 +38,22 @@ pub fn part(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones:
                 mask
             })
         }
-        _ => part_portably(bytes, set, bits, zeros, ones),
+        _ => partition_portably(bytes, set, bits, zeros, ones),
     }
 }
 
-/// Undoes [`part`].
+/// Undoes [`partition`].
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
-pub fn weave(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
+pub fn merge(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
     match_target! {
         "x86_64+avx512vbmi2" => {
             use std::arch::x86_64::*;
-            weave_by(bits, zeros, ones, out, |mask, zeros, ones| {
+            merge_by(bits, zeros, ones, out, |mask, zeros, ones| {
                 let block = _mm512_maskz_expand_epi8(!mask, bytemuck::cast(*zeros));
                 bytemuck::cast(_mm512_mask_expand_epi8(block, mask, bytemuck::cast(*ones)))
             })
         }
-        _ => weave_portably(bits, zeros, ones, out),
+        _ => merge_portably(bits, zeros, ones, out),
     }
 }
 
@@ -64,8 +64,8 @@ pub fn count_ones(bits: &[u8]) -> usize {
     words.iter().map(count).sum::<usize>() + last.as_ref().map_or(0, count)
 }
 
-fn part_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
-    part_by(bytes, bits, zeros, ones, |block, zeros, ones| {
+fn partition_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
+    partition_by(bytes, bits, zeros, ones, |block, zeros, ones| {
         let mut mask = 0;
         let mut count = 0;
         for (index, &byte) in block.iter().enumerate() {
@@ -79,8 +79,8 @@ fn part_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], 
     })
 }
 
-fn weave_portably(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
-    weave_by(bits, zeros, ones, out, |mask, zeros, ones| {
+fn merge_portably(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
+    merge_by(bits, zeros, ones, out, |mask, zeros, ones| {
         let mut count = 0;
         std::array::from_fn(|index| {
             let bit = mask >> index & 1;
@@ -104,7 +104,7 @@ fn padded<const N: usize>(bytes: &[u8]) -> (&[[u8; N]], Option<[u8; N]>) {
 }
 
 #[inline(always)]
-fn part_by(
+fn partition_by(
     bytes: &[u8],
     bits: &mut Vec<u8>,
     zeros: &mut [u8],
@@ -120,8 +120,8 @@ fn part_by(
             Some(block) => (block, u64::MAX),
             None => (last.as_ref().expect("there is a word for each block"), !(u64::MAX << (bytes.len() % STEP))),
         };
-        let room = zeros[index * STEP - count..].first_chunk_mut().zip(ones[count..].first_chunk_mut());
-        let (zeros, ones) = room.expect("there is a step to spare");
+        let slots = zeros[index * STEP - count..].first_chunk_mut().zip(ones[count..].first_chunk_mut());
+        let (zeros, ones) = slots.expect("there is a step to spare");
         let mask = step(block, zeros, ones) & valid;
         *word = mask.to_le_bytes();
         count += mask.count_ones() as usize;
@@ -131,7 +131,7 @@ fn part_by(
 }
 
 #[inline(always)]
-fn weave_by(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8], step: impl Fn(u64, &Block, &Block) -> Block) {
+fn merge_by(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8], step: impl Fn(u64, &Block, &Block) -> Block) {
     let (words, last) = padded(bits);
     let mut count = 0;
     for (index, block) in out.as_chunks_mut().0[..bits.len().div_ceil(8)].iter_mut().enumerate() {
@@ -154,7 +154,7 @@ mod tests {
         #![proptest_config(seeded(200))]
 
         #[test]
-        fn both_forms_part_and_weave_as_defined(bytes in prop::collection::vec(any::<u8>(), 0..300), set in any::<Set>()) {
+        fn both_forms_partition_and_merge_as_defined(bytes in prop::collection::vec(any::<u8>(), 0..300), set in any::<Set>()) {
             let is_one = |byte: &u8| set[usize::from(byte / 8)] >> (byte % 8) & 1 == 1;
             let (expected_ones, expected_zeros): (Vec<u8>, Vec<u8>) = bytes.iter().copied().partition(is_one);
             let pack = |eight: &[u8]| eight.iter().rev().fold(0, |bits, byte| bits << 1 | u8::from(is_one(byte)));
@@ -163,11 +163,13 @@ mod tests {
                 let mut zeros = [0; 300 + STEP];
                 let mut ones = [0; 300 + STEP];
                 let mut out = [0; 300 + STEP];
-                let count = if portably { part_portably } else { part }(&bytes, &set, &mut bits, &mut zeros, &mut ones);
+                let forward = if portably { partition_portably } else { partition };
+                let back = if portably { merge_portably } else { merge };
+                let count = forward(&bytes, &set, &mut bits, &mut zeros, &mut ones);
                 prop_assert_eq!(&bits, &bytes.chunks(8).map(pack).collect::<Vec<u8>>());
                 prop_assert_eq!((&zeros[..bytes.len() - count], &ones[..count]), (&expected_zeros[..], &expected_ones[..]));
                 prop_assert_eq!(count_ones(&bits), count);
-                (if portably { weave_portably } else { weave })(&bits, &zeros, &ones, &mut out);
+                back(&bits, &zeros, &ones, &mut out);
                 prop_assert_eq!(&out[..bytes.len()], &bytes);
             }
         }
