@@ -1,24 +1,16 @@
-//! The two back ends behind one interface. They give identical bytes.
+//! Chooses the back end and its device. Each conversion adds its own method to [`Backend`], and both back ends must
+//! give identical bytes for it.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use super::{CastError, Conversion, Loss, convert};
-use crate::tensor::Dtype;
+use super::CastError;
 
 const WHY_NO_GPU: &str = if cfg!(feature = "torch") {
     "libtorch finds no such CUDA device"
 } else {
     "this build has no CUDA support; build with `--features torch`"
 };
-
-/// Whole elements of one tensor, and what to make of them.
-#[derive(Clone, Copy)]
-pub struct Block<'a> {
-    pub from: Dtype,
-    pub conversion: Conversion,
-    pub bytes: &'a [u8],
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum BackendChoice {
@@ -94,10 +86,8 @@ impl Backend {
 
     #[cfg(feature = "torch")]
     fn tested(self) -> Result<Self, CastError> {
-        for (from, bytes) in super::verify::edge_values(61) {
-            super::verify::compare(&self, from, from == Dtype::F64, &bytes)
-                .map_err(|error| CastError::Device(format!("{} failed its test: {error}", self.device())))?;
-        }
+        super::cast::verify::check_edges(&self)
+            .map_err(|error| CastError::Device(format!("{} failed its test: {error}", self.device())))?;
         Ok(self)
     }
 
@@ -133,21 +123,5 @@ impl Backend {
             .chain([("statehouse", env!("CARGO_PKG_VERSION").into())])
             .map(|(name, version)| (name.into(), version))
             .collect()
-    }
-
-    /// Each block's new bytes, and what it lost.
-    pub fn cast(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, CastError> {
-        match self {
-            Self::Native => Ok(blocks
-                .iter()
-                .map(|&Block { from, conversion, bytes }| {
-                    let cast = convert(from, conversion, bytes);
-                    let loss = Loss::measure(from, bytes, conversion.to, &cast);
-                    (cast, loss)
-                })
-                .collect()),
-            #[cfg(feature = "torch")]
-            Self::Torch(torch) => torch.cast(blocks),
-        }
     }
 }

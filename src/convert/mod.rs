@@ -1,19 +1,18 @@
-//! Float casts: the policy that plans them, and the kernels that carry them out.
+//! Conversions of weights, and what they run on.
+//!
+//! Each conversion has a folder, as `cast` does, with its policy, a kernel for each back end, and the check that the
+//! kernels agree. What any of them needs lies beside the folders: the choice of back end and device, libtorch's
+//! device, and globs over tensor names.
 
 mod backend;
+mod cast;
 mod globs;
-mod loss;
-mod native;
-mod policy;
 #[cfg(feature = "torch")]
 mod torch;
-pub mod verify;
 
-pub use backend::{Backend, BackendChoice, Block, DeviceChoice};
+pub use backend::{Backend, BackendChoice, DeviceChoice};
+pub use cast::{Block, CastPlan, Conversion, Loss, Subject, convert, overflows, verify};
 pub use globs::Globs;
-pub use loss::Loss;
-pub use native::convert;
-pub use policy::{CastPlan, Subject, overflows};
 
 use crate::records::quoted;
 use crate::tensor::Dtype;
@@ -37,25 +36,6 @@ impl CastError {
             Self::NoMatch { .. } => "no_match",
             Self::InvalidGlob { .. } => "invalid_glob",
             Self::Device(_) => "device_failed",
-        }
-    }
-}
-
-/// What happens to one tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
-pub struct Conversion {
-    pub to: Dtype,
-    /// Finite values saturate instead of becoming infinite.
-    pub clamp: bool,
-}
-
-impl Conversion {
-    /// The largest finite value of the target.
-    fn largest(self) -> f32 {
-        match self.to {
-            Dtype::F16 => 65504.0,
-            Dtype::BF16 => f32::from_bits(0x7f7f_0000),
-            _ => f32::MAX,
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{CastError, Conversion, Globs, convert};
+use super::{Conversion, convert};
+use crate::convert::{CastError, Globs};
 use crate::records::{Kept, Overflow, Recipe, Target, Warning, quoted};
 use crate::tensor::{Dtype, widened};
 

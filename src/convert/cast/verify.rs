@@ -1,6 +1,7 @@
 //! Checks a device against the native kernel: on the hard cases when it is opened, and on a sample of all that it casts.
 
-use super::{Backend, Block, CastError, Conversion, Loss, convert};
+use super::{Block, Conversion, Loss, convert};
+use crate::convert::{Backend, CastError};
 use crate::tensor::Dtype;
 
 const TARGETS: [Dtype; 3] = [Dtype::F16, Dtype::BF16, Dtype::F32];
@@ -36,6 +37,15 @@ pub fn compare(backend: &Backend, from: Dtype, clamp: bool, bytes: &[u8]) -> Res
         }
     }
     Ok(blocks.len() as u64 * bytes.len() as u64 / from.size())
+}
+
+/// Compares a selection of the edge values, small enough to run whenever a device is opened.
+#[cfg(feature = "torch")]
+pub(in crate::convert) fn check_edges(backend: &Backend) -> Result<(), CastError> {
+    for (from, bytes) in edge_values(61) {
+        compare(backend, from, from == Dtype::F64, &bytes)?;
+    }
+    Ok(())
 }
 
 /// Checks the length of a block's cast, and a stretch of it at a random place.
