@@ -6,6 +6,9 @@
 //! Layout: the tree in preorder, as a tag for each node and the byte of each leaf. Then for each tile of 32 KiB the
 //! nodes again in preorder: a fork's bits, from the lowest and padded with zeros to a whole byte, with the child for
 //! zeros first; nothing for a leaf; and for the node of rare bytes, those bytes as they are.
+//!
+//! No lengths are stored: the root gets the whole tile, and a fork's bits say how many bytes each child gets. Every
+//! tree that is built has a node of rare bytes, so it codes any input, whatever the sample missed.
 
 use std::cell::RefCell;
 use std::io;
@@ -40,6 +43,7 @@ pub fn detect(coded: &[u8]) -> bool {
 }
 
 /// `counts` may come from a sample of at most a million bytes.
+/// More could give a tree deeper than [`MAX_DEPTH`], which the decoder refuses.
 pub fn encode(bytes: &[u8], counts: &[u32; 256], out: &mut Vec<u8>) {
     let root = Node::build(counts);
     out.reserve(bytes.len());
@@ -47,7 +51,10 @@ pub fn encode(bytes: &[u8], counts: &[u32; 256], out: &mut Vec<u8>) {
     SCRATCH.with_borrow_mut(|scratch| bytes.chunks(TILE).for_each(|tile| root.encode(tile, out, scratch)));
 }
 
+/// Fills `out`, whose length must be the one that was encoded. `coded` need not be trusted: the limits on depth and on
+/// nodes keep the work bounded and within the scratch space.
 pub fn decode(mut coded: &[u8], out: &mut [u8]) -> io::Result<()> {
+    // 256 leaves and the rare node need 256 forks.
     let root = Node::parse(&mut coded, 0, &mut 513).ok_or_else(invalid)?;
     SCRATCH.with_borrow_mut(|scratch| {
         let (decoded, scratch) = scratch.split_at_mut(TILE + STEP);
@@ -129,6 +136,7 @@ impl Node {
                 let bits = input.split_off(..len.div_ceil(8))?;
                 let count = count_ones(bits);
                 let zero_count = len.checked_sub(count)?;
+                // Damage may set padding bits, which makes `zero_count` too low. The second step covers that.
                 let (zeros, scratch) = scratch.split_at_mut(zero_count + 2 * STEP);
                 let (ones, scratch) = scratch.split_at_mut(count + STEP);
                 children[0].decode(input, zero_count, zeros, scratch)?;

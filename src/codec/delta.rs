@@ -7,6 +7,9 @@
 //!
 //! Layout: the four bytes of a [`Mapping`], a section of symbols, then the low bits from the least significant up,
 //! followed by eight bytes of padding.
+//!
+//! Only wrapping integer arithmetic is used, so every bit pattern comes back, NaNs included. A mapping that suits the
+//! data badly costs space and nothing else.
 
 use std::cell::RefCell;
 use std::io;
@@ -18,6 +21,7 @@ use super::planes::{read_section, sample, sampled_entropy, write_section};
 use crate::tensor::Dtype;
 
 const RUN: usize = 2048;
+/// Bits are read and written eight bytes at a time, so that many must follow the position of the last.
 const PADDING: usize = 8;
 
 thread_local! {
@@ -63,6 +67,7 @@ impl Mapping {
     }
 }
 
+/// An element in the top bits of a word, where its sign is the word's and its arithmetic wraps at any width.
 #[inline(always)]
 fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
     let word = match WIDTH {
@@ -74,6 +79,8 @@ fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
 }
 
 /// Appends the delta and returns true, unless it would be over `budget` bytes.
+///
+/// `plain` and `base` must be equally long, in whole elements. After `false`, the caller must discard the output.
 pub fn encode(plain: &[u8], base: &[u8], element: Dtype, budget: usize, out: &mut Vec<u8>) -> io::Result<bool> {
     let with_exponent = Mapping::of(element);
     let width = usize::from(with_exponent.width);
@@ -103,6 +110,7 @@ pub fn encode(plain: &[u8], base: &[u8], element: Dtype, budget: usize, out: &mu
     })
 }
 
+/// `base` must be as long as `plain`. Nothing here can tell that it is the wrong base: the result is just wrong bytes.
 pub fn decode(encoded: &[u8], base: &[u8], plain: &mut [u8]) -> io::Result<()> {
     let &[width @ (1 | 2 | 4), signed @ (0 | 1), shift, mask, ref rest @ ..] = encoded else { return Err(invalid()) };
     if !plain.len().is_multiple_of(width.into()) {
@@ -160,6 +168,7 @@ fn separate_as<const WIDTH: usize>(
             *low = zigzag & !(1 << below);
             *length = below as u8;
         }
+        // Fewer than 8 bits are pending between elements and each adds at most 31, so they always fit in the word.
         for (&low, &length) in lows.iter().zip(&lengths).take(plain.len()) {
             pending |= u64::from(low) << filled;
             filled += u32::from(length);

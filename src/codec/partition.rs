@@ -1,6 +1,9 @@
 //! The two steps of the code tree: partitioning bytes by a set, and merging the parts again.
 //!
 //! With AVX-512 VBMI2 each is a few instructions for 64 bytes. The portable forms give the same results.
+//!
+//! The partition is stable: each part keeps its bytes in order, so one bit a byte is enough to undo it. Whole steps are
+//! read and written, so whatever lies beyond the end of a part or of the output is garbage.
 
 use multiversion::multiversion;
 use multiversion::target::match_target;
@@ -11,6 +14,7 @@ pub const STEP: usize = 64;
 /// Bit `byte % 8` of entry `byte / 8` says whether a byte is in the set.
 pub type Set = [u8; 32];
 
+/// Whether this processor has the AVX-512 forms. Any processor can decode a code tree, but only these choose one.
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
 pub fn is_accelerated() -> bool {
     match_target! {
@@ -21,6 +25,8 @@ pub fn is_accelerated() -> bool {
 
 /// Appends one bit for each byte, set if it is in `set`, and copies it to `ones` or `zeros` accordingly. Returns how
 /// many were set.
+///
+/// Either part may get every byte, so `zeros` and `ones` must each be a [`STEP`] longer than `bytes`.
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
 pub fn partition(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
     match_target! {
@@ -42,7 +48,7 @@ pub fn partition(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], 
     }
 }
 
-/// Undoes [`partition`].
+/// Undoes [`partition`]. `zeros`, `ones` and `out` must each be a [`STEP`] longer than their contents.
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
 pub fn merge(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
     match_target! {
@@ -70,6 +76,7 @@ fn partition_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [
         let mut count = 0;
         for (index, &byte) in block.iter().enumerate() {
             let bit = set[usize::from(byte / 8)] >> (byte % 8) & 1;
+            // Writing to both parts avoids a branch. Only the right one advances, so the other is overwritten.
             zeros[(index - count) % STEP] = byte;
             ones[count % STEP] = byte;
             mask |= u64::from(bit) << index;
@@ -120,8 +127,10 @@ fn partition_by(
             Some(block) => (block, u64::MAX),
             None => (last.as_ref().expect("there is a word for each block"), !(u64::MAX << (bytes.len() % STEP))),
         };
+        // Of the bytes before this block, `count` went to `ones` and all the others to `zeros`.
         let slots = zeros[index * STEP - count..].first_chunk_mut().zip(ones[count..].first_chunk_mut());
         let (zeros, ones) = slots.expect("there is a step to spare");
+        // Padding may be in the set, and must not be counted.
         let mask = step(block, zeros, ones) & valid;
         *word = mask.to_le_bytes();
         count += mask.count_ones() as usize;
@@ -154,7 +163,10 @@ mod tests {
         #![proptest_config(seeded(200))]
 
         #[test]
-        fn both_forms_partition_and_merge_as_defined(bytes in prop::collection::vec(any::<u8>(), 0..300), set in any::<Set>()) {
+        fn both_forms_partition_and_merge_as_defined(
+            bytes in prop::collection::vec(any::<u8>(), 0..300),
+            set in any::<Set>(),
+        ) {
             let is_one = |byte: &u8| set[usize::from(byte / 8)] >> (byte % 8) & 1 == 1;
             let (expected_ones, expected_zeros): (Vec<u8>, Vec<u8>) = bytes.iter().copied().partition(is_one);
             let pack = |eight: &[u8]| eight.iter().rev().fold(0, |bits, byte| bits << 1 | u8::from(is_one(byte)));

@@ -3,6 +3,9 @@
 //!
 //! Layout: element width, rotation, then for each plane from the lowest a *section*: a `u32` length and that many
 //! bytes. A section as long as its contents is raw, and a shorter one is a zstd frame or a code tree.
+//!
+//! Length is all that marks a raw section, so a coded one must be strictly shorter than its contents. How a section is
+//! coded depends on a sample and on the processor: equal chunks need not give equal encodings.
 
 use std::cell::RefCell;
 use std::io::{self, Cursor};
@@ -157,6 +160,9 @@ pub fn estimate(plain: &[u8], element: Dtype) -> f64 {
 }
 
 /// Each plane is split off where it would stand if all were raw. Usually only the last shrinks, and nothing moves.
+///
+/// No section grows, so writing one never reaches a plane that is still to be read. `plain` must be one or more whole
+/// elements of at most eight bytes.
 pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()> {
     let width = element.size() as usize;
     let rotation = u8::from(element.is_float());
@@ -197,6 +203,7 @@ pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
     })
 }
 
+/// There must be 1, 2, 4 or 8 planes, each with one byte for every element. One-byte elements are never rotated.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn split(plain: &[u8], rotation: u32, planes: &mut [&mut [u8]]) {
     match planes {
@@ -228,6 +235,7 @@ fn split(plain: &[u8], rotation: u32, planes: &mut [&mut [u8]]) {
     }
 }
 
+/// Undoes [`split`], and writes every byte of `plain`, which may come from a dirty buffer.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn merge(planes: &[&[u8]], rotation: u32, plain: &mut [u8]) {
     match *planes {

@@ -65,6 +65,7 @@ pub(super) fn kind(dtype: Dtype) -> Kind {
 }
 
 impl Torch {
+    /// For a GPU this may replace the process with a new run of itself, so it must come before any other work.
     pub fn open(gpu: Option<usize>, memory_fraction: f64) -> Result<Self, CastError> {
         let settings = std::env::var(ALLOCATOR_SETTINGS).unwrap_or_default();
         if gpu.is_some() && !settings.contains("per_process_memory_fraction") {

@@ -1,4 +1,7 @@
 //! Reads part of a view in row-major order, holding no more than that part and one small window of the storage.
+//!
+//! A *box* is a run of indices on each axis. The wanted range is cut into boxes, and each box is halved until one read
+//! covers it. The boxes tile the range, so each output element is written once, even where strides overlap or are zero.
 
 use std::io;
 use std::ops::Range;
@@ -33,6 +36,9 @@ struct Axis {
 
 impl View {
     /// The little-endian values of some elements, counted in row-major order.
+    ///
+    /// `elements` must lie within the view, and the view's extent within the storage. Strides must have been set by
+    /// [`View::strided`], which keeps them only if some axis is longer than one.
     pub fn read(&self, storage: &(impl ReadAt + ?Sized), elements: Range<u64>) -> io::Result<Vec<u8>> {
         let width = self.dtype.size();
         let mut out = vec![0; ((elements.end - elements.start) * width) as usize];
@@ -102,6 +108,7 @@ impl<S: ReadAt + ?Sized> Gather<'_, S> {
         self.window.resize(extent as usize, 0);
         self.storage.read_at(origin, &mut self.window)?;
         let mut loops = axes.to_vec();
+        // Each axis carries both its strides, so any order is right. The longest makes the best inner loop.
         loops.sort_by_key(|axis| axis.size);
         match self.width {
             1 => scatter::<1>(&loops, &self.window, out),
@@ -114,6 +121,7 @@ impl<S: ReadAt + ?Sized> Gather<'_, S> {
     }
 }
 
+/// Copies a box. `window` and `out` both start at its first element.
 fn scatter<const WIDTH: usize>(axes: &[Axis], window: &[u8], out: &mut [u8]) {
     let Some((axis, inner)) = axes.split_first() else { return };
     for index in 0..axis.size {

@@ -1,4 +1,7 @@
 //! Statistics of a tensor's values, taken block by block in f64. NaN and infinity are counted apart.
+//!
+//! The same bytes give the same result on every processor. Merging rounds, so blocks must be cut and merged in a fixed
+//! order for that to hold of a whole tensor.
 
 use multiversion::multiversion;
 use serde::{Deserialize, Serialize};
@@ -22,6 +25,7 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// `bytes` must be whole little-endian elements.
     pub fn of(dtype: Dtype, bytes: &[u8]) -> Self {
         let mut buffer = [0.0; RUN];
         bytes.chunks(dtype.run_bytes()).fold(Self::default(), |total, run| {
@@ -73,6 +77,8 @@ impl Stats {
 }
 
 /// Fixed lanes keep the order of additions, and so the result, the same on every processor.
+///
+/// Any NaN or infinity makes the mean non-finite, which is how the caller learns that the assumption was wrong.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn assuming_finite(values: &[f64]) -> Stats {
     let Some(&first) = values.first() else { return Stats::default() };
@@ -82,6 +88,7 @@ fn assuming_finite(values: &[f64]) -> Stats {
     let mut squares = [0.0; LANES];
     // Sums are taken about the first value, which keeps a small spread exact beside a large mean.
     let (rows, rest) = values.as_chunks::<LANES>();
+    // As padding, the first value adds zero to the sums and moves neither bound.
     let mut last = [first; LANES];
     last[..rest.len()].copy_from_slice(rest);
     for rows in [rows, &[last]] {

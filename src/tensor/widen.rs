@@ -1,4 +1,6 @@
 //! Turns stored values of any dtype into f64, a cache-sized run at a time.
+//!
+//! Every value is exact, except 64-bit integers beyond 2^53: two of those that differ may widen to one number.
 
 use multiversion::multiversion;
 
@@ -26,6 +28,8 @@ pub fn widened(dtype: Dtype, bytes: &[u8]) -> Vec<f64> {
 }
 
 /// Widens at most [`Dtype::run_bytes`] bytes. Raw bit types count as unsigned integers.
+///
+/// `bytes` must be whole little-endian elements. Only the returned part of `out` is written.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn widen<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f64; RUN]) -> &'a mut [f64] {
     let out = &mut out[..bytes.len() / dtype.size() as usize * dtype.numbers()];
@@ -61,11 +65,13 @@ fn each<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]
     }
 }
 
+/// `power` must be the exponent of a normal f64.
 #[inline(always)]
 fn two_to(power: i32) -> f64 {
     f64::from_bits(((power + 1023) as u64) << 52)
 }
 
+/// A finite float with its sign in the top bit. Each format spells NaN its own way, so the caller must rule that out.
 #[inline(always)]
 fn minifloat(bits: u8, mantissa_bits: i32, bias: i32) -> f64 {
     let exponent = i32::from(bits & 0x7f) >> mantissa_bits;

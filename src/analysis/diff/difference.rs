@@ -22,6 +22,7 @@ pub struct Difference {
 }
 
 impl Difference {
+    /// Both sides must hold the same number of elements, with the same count of numbers in each.
     pub fn between(from: Dtype, before: &[u8], to: Dtype, after: &[u8]) -> Self {
         let mut a = [0.0; RUN];
         let mut b = [0.0; RUN];
@@ -29,6 +30,7 @@ impl Difference {
         for (before, after) in before.chunks(from.run_bytes()).zip(after.chunks(to.run_bytes())) {
             let count = widen(from, before, &mut a).len();
             widen(to, after, &mut b);
+            // The kernel takes whole runs, and a pair of zeros adds nothing.
             a[count..].fill(0.0);
             b[count..].fill(0.0);
             let mut run = assuming_finite(&a, &b);
@@ -93,6 +95,7 @@ impl Difference {
     }
 }
 
+/// Counts the places in which a value is not finite, and zeroes both sides there to take them out of the sums.
 fn with_non_finite(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Difference {
     let mut changed = 0;
     let mut unpaired = 0.0;
@@ -110,6 +113,7 @@ fn with_non_finite(before: &mut [f64; RUN], after: &mut [f64; RUN]) -> Differenc
     })
 }
 
+/// Any NaN or infinity makes a sum non-finite, which is how the caller learns that the assumption was wrong.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn assuming_finite(before: &[f64; RUN], after: &[f64; RUN]) -> Difference {
     let mut largest = [0.0; LANES];

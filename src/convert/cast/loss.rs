@@ -21,6 +21,7 @@ pub struct Loss {
 
 impl Loss {
     /// Compares values of one of the four float types with their cast.
+    /// `source` and `cast` must hold the same number of elements.
     pub fn measure(from: Dtype, source: &[u8], to: Dtype, cast: &[u8]) -> Self {
         compare(from, source, to, cast)
     }

@@ -1,4 +1,7 @@
 //! Float casts: the policy that plans them, and the kernels that carry them out.
+//!
+//! A value's cast depends on that value alone, and is the same on every back end. So a tensor may be cut into blocks at
+//! any element, and a cast that one device stored can be made again by another.
 
 mod loss;
 mod native;
@@ -34,6 +37,8 @@ impl Conversion {
 }
 
 /// Whole elements of one tensor, and what to make of them.
+///
+/// `from` must be one of the four float types, and the target F16, BF16 or F32. The kernels take any other for F32.
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     pub from: Dtype,

@@ -8,6 +8,8 @@ use crate::tensor::halves::{from_bf16, from_f16, to_bf16, to_f16};
 use crate::tensor::{Dtype, RUN};
 
 /// Casts whole elements of one of the four float types.
+///
+/// An f64 is rounded twice, as in PyTorch. Clamping touches only finite values: an infinity in the source stays one.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub fn convert(from: Dtype, conversion: Conversion, bytes: &[u8]) -> Vec<u8> {
     let width = from.size() as usize;
@@ -23,6 +25,7 @@ pub fn convert(from: Dtype, conversion: Conversion, bytes: &[u8]) -> Vec<u8> {
         match from {
             Dtype::F64 => map(run.as_chunks().0, singles, |bytes| {
                 let x = f64::from_le_bytes(bytes);
+                // Clamped before it is narrowed, or a value beyond f32 would pass for an infinity of the source.
                 let clamped = limit.filter(|_| x.is_finite()).map(|limit| x.clamp(-f64::from(limit), limit.into()));
                 (clamped.unwrap_or(x) as f32).to_le_bytes()
             }),

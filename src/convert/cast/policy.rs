@@ -1,4 +1,7 @@
 //! Decides, from statistics alone, what a cast does to each tensor. So a refusal comes before any data moves.
+//!
+//! A tensor is converted or kept, never both, and a reason to keep one of its names keeps it under all of them. The
+//! largest finite magnitude is enough to predict an overflow, because rounding keeps the order of values.
 
 use std::collections::HashMap;
 

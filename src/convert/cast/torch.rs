@@ -3,6 +3,9 @@
 //! On CUDA a batch is copied into a pinned buffer that is kept for the next one, sent without blocking, cast and
 //! measured on the device, and fetched without blocking; the thread waits once, at the end. Each thread of the CPU
 //! pool does this for its own batch, so copies overlap with the fetching, decoding and encoding of others.
+//!
+//! A device is not taken on trust. A sample of every block is cast again natively, and after one mismatch or fatal
+//! error every call fails. The bytes equal the native kernel's; the sums of a [`Loss`] may differ by rounding.
 
 use parking_lot::Mutex;
 use tch::{Device, Kind, TchError, Tensor};
@@ -29,6 +32,7 @@ impl Torch {
         self.health().and(outcome)
     }
 
+    /// No block may be empty. Each starts at a multiple of eight bytes in the buffer, to be viewed as any float.
     fn cast_batch(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, TchError> {
         let len = blocks.iter().map(|block| block.bytes.len().next_multiple_of(8)).sum::<usize>() as i64;
         let staging = match self.staging.lock().pop().filter(|buffer| buffer.numel() as i64 >= len) {
@@ -67,6 +71,7 @@ impl Torch {
             ))
         };
         let results = results.into_iter().map(read).collect();
+        // Only after the wait may another thread have the buffer. After an earlier error it is dropped instead.
         self.staging.lock().push(staging);
         results
     }
@@ -83,6 +88,7 @@ fn cast_and_measure(source: &Tensor, block: &Block) -> Result<(Tensor, Tensor), 
         single = wide.f_clamp(-limit, limit)?.f_to_kind(Kind::Float)?.f_where_self(&finite, &single)?;
     }
     let cast = single.f_to_kind(kind(to))?;
+    // Devices differ in the NaN that they give, so the canonical one is written as an integer.
     let (bits, nan) = match to {
         Dtype::F16 => (Kind::Int16, 0x7e00),
         Dtype::BF16 => (Kind::Int16, 0x7fc0),
@@ -102,6 +108,8 @@ fn cast_and_measure(source: &Tensor, block: &Block) -> Result<(Tensor, Tensor), 
 }
 
 /// Runs the blocks in batches of at most `limit` bytes, halving that whenever the device runs out of memory.
+///
+/// It then starts over, so `run` must be repeatable. Sizes are powers of two, so no element is cut.
 fn in_batches(
     blocks: &[Block],
     limit: &Mutex<BatchSize>,

@@ -1,4 +1,14 @@
 //! Executes the opcodes of pickle protocols 0 to 5 into a graph, within fixed limits.
+//!
+//! The input is not trusted. Whatever it holds:
+//!
+//! - Nothing is imported or called. A global is only a name, and a call only a node.
+//! - Every [`Item::Node`] is the index of a node that exists, since only `add` makes one and none is ever removed.
+//! - Marks never lie above the top of the stack, since nothing below the newest is popped.
+//! - At most [`INLINE`] bytes are allocated on the word of a declared length. A longer string stays in the file.
+//! - Nothing recurses, and an opcode pushes at most one item, so the limit on opcodes also bounds the stack.
+//!
+//! The graph may share nodes and have cycles, so whoever walks it must bound their own depth and work.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read};
@@ -17,10 +27,13 @@ const INLINE: u64 = 8192;
 struct Machine<'a> {
     source: &'a Region,
     input: BufReader<RegionReader>,
+    /// The offset in `source` of the next byte that `input` gives.
     position: u64,
+    /// The bytes of long strings, which do not count towards the limit on the pickle's size.
     skipped: u64,
     nodes: Vec<Node>,
     stack: Vec<Item>,
+    /// The height of the stack at each open mark.
     marks: Vec<usize>,
     memo: HashMap<u32, Item>,
 }
