@@ -125,3 +125,48 @@ impl Table {
 pub(super) fn sections(parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(style: Style) -> String {
+        let rows = [
+            vec![Cell::name("a,b"), Cell::Number(None), Cell::Number(Some(Real(-0.123456789)))],
+            vec![Cell::name("=c"), Cell::Number(None), Cell::count(7)],
+        ];
+        Table::new(&["name", "empty", "value"], rows).render(style)
+    }
+
+    #[test]
+    fn a_name_cannot_control_a_terminal() {
+        assert_eq!(Style::Text.name("é\u{1b}[2J\n\u{202e}"), r"é\u{1b}[2J\n\u{202e}");
+    }
+
+    #[test]
+    fn a_name_cannot_leave_its_markdown_span_or_cell() {
+        assert_eq!(Style::Markdown.name("@team"), "`@team`");
+        assert_eq!(Style::Markdown.name("a``b"), "``` a``b ```");
+        assert_eq!(Style::Markdown.name("a|b"), r"`a\|b`");
+        assert_eq!(Style::Markdown.name(r"a\|b"), r"`a\\\|b`");
+    }
+
+    #[test]
+    fn a_name_cannot_be_a_spreadsheet_formula() {
+        for formula in ["=1+1", "+1", "-1", "@SUM(A1)", " =1"] {
+            assert_eq!(Style::Csv.name(formula), format!("'{formula}"));
+        }
+        assert_eq!(Style::Csv.name("top-1"), "top-1");
+    }
+
+    #[test]
+    fn csv_keeps_every_column_and_every_digit() {
+        assert_eq!(render(Style::Csv), "name,empty,value\n\"a,b\",,-0.123456789\n'=c,,7\n");
+    }
+
+    #[test]
+    fn text_and_markdown_drop_empty_columns_and_align_numbers_right() {
+        assert_eq!(render(Style::Text), "name      value\na,b   -0.123457\n=c            7\n");
+        assert_eq!(render(Style::Markdown), "| name | value |\n|---|--:|\n| `a,b` | -0.123457 |\n| `=c` | 7 |\n");
+    }
+}

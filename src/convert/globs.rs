@@ -53,3 +53,51 @@ impl<'a> Globs<'a> {
 fn bare(name: &str) -> &str {
     name.strip_suffix(":0").unwrap_or(name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn owned(patterns: &[&str]) -> Vec<String> {
+        patterns.iter().map(|pattern| pattern.to_string()).collect()
+    }
+
+    fn matches(patterns: &[&str], names: &[&str]) -> Result<Vec<bool>, CastError> {
+        Globs::new("keep", &owned(patterns))?.matches(names.iter().copied())
+    }
+
+    #[test]
+    fn a_star_crosses_dots_and_slashes_but_the_whole_name_must_match() {
+        let names = ["layers.0.bias", "dense/1/bias", "layers.0.bias_scale"];
+        assert_eq!(matches(&["*bias"], &names).unwrap(), [true, true, false]);
+    }
+
+    #[test]
+    fn a_name_with_glob_characters_matches_itself() {
+        assert_eq!(matches(&["w[0]"], &["w[0]", "w[1]"]).unwrap(), [true, false]);
+    }
+
+    #[test]
+    fn tensorflows_suffix_is_optional_on_both_sides() {
+        assert_eq!(matches(&["a", "b:0"], &["a:0", "b", "a:1"]).unwrap(), [true, true, false]);
+    }
+
+    #[test]
+    fn a_pattern_that_matches_nothing_is_named_in_the_error() {
+        let error = matches(&["head.*", "haed.*"], &["head.weight"]).unwrap_err();
+        assert!(matches!(error, CastError::NoMatch { parameter: "keep", glob } if glob == "haed.*"));
+    }
+
+    #[test]
+    fn a_malformed_pattern_is_refused() {
+        assert_eq!(matches(&["w[0"], &["w"]).unwrap_err().code(), "invalid_glob");
+    }
+
+    #[test]
+    fn exclude_wins_and_an_empty_include_means_everything() {
+        let names = ["a.weight", "a.bias", "b.weight"];
+        let filter = |include: &[&str]| Globs::filter(&owned(include), &owned(&["*.bias"]), names.into_iter()).unwrap();
+        assert_eq!(filter(&["a.*"]), [true, false, false]);
+        assert_eq!(filter(&[]), [true, false, true]);
+    }
+}

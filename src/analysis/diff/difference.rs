@@ -135,3 +135,77 @@ fn assuming_finite(before: &[f64; RUN], after: &[f64; RUN]) -> Difference {
         ..Difference::default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn singles(values: &[f32]) -> Vec<u8> {
+        values.iter().flat_map(|value| value.to_le_bytes()).collect()
+    }
+
+    fn between(before: &[f32], after: &[f32]) -> Difference {
+        Difference::between(Dtype::F32, &singles(before), Dtype::F32, &singles(after))
+    }
+
+    #[test]
+    fn a_change_is_measured_by_its_norms_and_its_angle() {
+        let difference = between(&[3.0, 4.0, 0.0], &[0.0, 4.0, 3.0]);
+        assert_eq!(difference.values, 3);
+        assert_eq!(difference.changed, 2);
+        assert_eq!(difference.max_abs, Real(3.0));
+        assert_eq!(difference.l2(), 18f64.sqrt());
+        assert_eq!(difference.relative_l2(), 18f64.sqrt() / 5.0);
+        assert_eq!(difference.cosine(), Some(16.0 / 25.0));
+    }
+
+    #[test]
+    fn equal_values_in_another_dtype_are_unchanged() {
+        let one_and_minus_two = [0x00, 0x3c, 0x00, 0xc0];
+        let difference = Difference::between(Dtype::F32, &singles(&[1.0, -2.0]), Dtype::F16, &one_and_minus_two);
+        assert_eq!(difference.values, 2);
+        assert_eq!(difference.changed, 0);
+    }
+
+    #[test]
+    fn places_that_are_not_finite_are_counted_and_left_out_of_the_sums() {
+        let difference = between(&[f32::NAN, f32::INFINITY, 7.0, 2.0], &[f32::NAN, f32::INFINITY, f32::NAN, 3.0]);
+        assert_eq!(difference.changed, 2);
+        assert_eq!(difference.non_finite, 1);
+        assert_eq!(difference.max_abs, Real(1.0));
+        assert_eq!(difference.relative_l2(), 0.5);
+    }
+
+    #[test]
+    fn a_change_from_zeros_is_infinite_and_has_no_angle() {
+        let difference = between(&[0.0], &[1.0]);
+        assert_eq!(difference.relative_l2(), f64::INFINITY);
+        assert_eq!(difference.cosine(), None);
+        assert_eq!(between(&[0.0], &[0.0]).relative_l2(), 0.0);
+    }
+
+    #[test]
+    fn integers_that_widen_to_one_double_still_differ() {
+        let large = 1i64 << 60;
+        let difference = Difference::between(Dtype::I64, &large.to_le_bytes(), Dtype::I64, &(large + 3).to_le_bytes());
+        assert_eq!(difference.changed, 1);
+        assert_eq!(difference.max_abs, Real(3.0));
+        assert_eq!(difference.l2(), 3.0);
+    }
+
+    #[test]
+    fn a_short_last_run_adds_only_its_own_values() {
+        let difference = between(&[1.0; RUN + 1], &[3.0; RUN + 1]);
+        assert_eq!(difference.changed, RUN as u64 + 1);
+        assert_eq!(difference.l2(), (4.0 * (RUN + 1) as f64).sqrt());
+    }
+
+    #[test]
+    fn equal_parts_that_were_not_read_count_towards_the_norms() {
+        // The whole tensors are [3, 12, 4] and [-3, NaN, 4], and the first has the norm 13.
+        let difference = between(&[3.0, 12.0], &[-3.0, f32::NAN]).completed(3, 13.0);
+        assert_eq!(difference.values, 3);
+        assert_eq!(difference.relative_l2(), 6.0 / 5.0);
+        assert_eq!(difference.cosine(), Some(7.0 / 25.0));
+    }
+}

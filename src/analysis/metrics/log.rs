@@ -268,3 +268,80 @@ fn whole(field: &(String, Cell)) -> Result<i64, String> {
         Err(format!("`{}` is {number}, which is not a whole number", field.0))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each record as `name@step=value`, with `-` for no step.
+    fn records(text: &str) -> Vec<String> {
+        let spelled = |record: Record| {
+            let step = record.step.map_or("-".into(), |step| step.to_string());
+            format!("{}@{step}={}", record.name, record.value)
+        };
+        Log::parse(text.as_bytes()).unwrap().into_records().into_iter().map(spelled).collect()
+    }
+
+    fn warnings(text: &str) -> Vec<String> {
+        Log::parse(text.as_bytes()).unwrap().warnings.into_iter().map(|warning| warning.code).collect()
+    }
+
+    #[test]
+    fn a_table_json_lines_and_records_say_the_same() {
+        let logs = [
+            "step,loss\n1,0.5\n2,0.25\n",
+            "step;loss\n1;0,5\n2;0,25\n",
+            "{\"step\": 1, \"loss\": 0.5}\n{\"step\": 2, \"loss\": 0.25}\n",
+            r#"{"log_history": [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 0.25}], "max_steps": 2}"#,
+            r#"[{"name": "loss", "step": 1, "value": 0.5}, {"name": "loss", "step": 2, "value": 0.25}]"#,
+        ];
+        for log in logs {
+            assert_eq!(records(log), ["loss@1=0.5", "loss@2=0.25"], "{log}");
+        }
+    }
+
+    #[test]
+    fn a_missing_value_is_skipped_but_nan_is_kept() {
+        assert_eq!(records("step,loss\n1,n/a\n2,\n3,NaN\n"), ["loss@3=NaN"]);
+    }
+
+    #[test]
+    fn a_later_row_replaces_one_of_the_same_step_and_rank() {
+        assert_eq!(records("step,rank,loss\n1,0,5\n1,1,6\n1,0,7\n"), ["loss@1=7", "loss@1=6"]);
+    }
+
+    #[test]
+    fn epochs_stand_in_for_steps_only_if_none_repeats() {
+        assert_eq!(records("epoch,loss\n1,5\n2,4\n"), ["loss@1=5", "loss@2=4"]);
+        assert_eq!(records("epoch,loss\n1,5\n1,4\n"), ["epoch@-=1", "loss@-=5", "epoch@-=1", "loss@-=4"]);
+    }
+
+    #[test]
+    fn steps_that_start_again_each_epoch_are_counted_on() {
+        let log = "epoch,step,loss\n0,0,9\n0,1,8\n1,0,7\n1,1,6\n";
+        let mut losses = records(log);
+        losses.retain(|record| record.starts_with("loss"));
+        assert_eq!(losses, ["loss@0=9", "loss@1=8", "loss@2=7", "loss@3=6"]);
+        assert_eq!(warnings(log), ["steps_restart"]);
+    }
+
+    #[test]
+    fn a_name_in_several_phases_is_prefixed_outside_training() {
+        let log = "step,phase,loss\n1,train,5\n1,val,6\n";
+        assert_eq!(records(log), ["loss@1=5", "val_loss@1=6"]);
+        assert_eq!(warnings(log), ["several_phases"]);
+    }
+
+    #[test]
+    fn steps_that_go_back_are_a_warning_unless_the_log_is_newest_first() {
+        assert_eq!(warnings("step,loss\n1,5\n3,4\n2,3\n"), ["steps_go_back"]);
+        assert!(warnings("step,loss\n3,5\n2,4\n1,3\n").is_empty());
+    }
+
+    #[test]
+    fn text_that_was_meant_as_a_number_is_refused_with_its_line() {
+        let error = Log::parse(b"step,accuracy\n1,0.5\n2,75%\n").err().unwrap();
+        assert_eq!(error.line, 3);
+        assert_eq!(error.reason, r#"`accuracy` is "75%", which is not a number"#);
+    }
+}

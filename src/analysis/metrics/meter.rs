@@ -103,3 +103,60 @@ impl Meter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(step: i64, value: f64) -> Record {
+        Record { name: "loss".into(), value: Real(value), count: 1.0, step: Some(step), rank: 0 }
+    }
+
+    fn summary(records: &[Record]) -> MeterSummary {
+        let mut meter = Meter::default();
+        records.iter().for_each(|record| meter.add(record));
+        meter.summary()
+    }
+
+    #[test]
+    fn values_are_weighted_by_their_counts() {
+        let summary = summary(&[Record { count: 3.0, ..record(1, 1.0) }, record(2, 5.0)]);
+        assert_eq!(summary.count, 4.0);
+        assert_eq!(summary.sum, Real(8.0));
+        assert_eq!(summary.mean, Some(Real(2.0)));
+        assert_eq!(summary.std, Some(Real(3f64.sqrt())));
+        assert_eq!(summary.min, Some(Real(1.0)));
+        assert_eq!(summary.max, Some(Real(5.0)));
+    }
+
+    #[test]
+    fn last_is_the_weighted_mean_over_ranks_at_the_highest_step() {
+        let records =
+            [record(1, 9.0), record(3, 1.0), record(2, 7.0), Record { rank: 1, count: 3.0, ..record(3, 5.0) }];
+        assert_eq!(summary(&records).last, Real(4.0));
+    }
+
+    #[test]
+    fn without_steps_last_is_the_last_record() {
+        let records = [1.0, 5.0, 2.0].map(|value| Record { step: None, ..record(0, value) });
+        assert_eq!(summary(&records).last, Real(2.0));
+    }
+
+    #[test]
+    fn a_run_that_ends_on_nan_says_so_and_keeps_its_mean() {
+        let summary = summary(&[record(1, 2.0), record(2, f64::NAN)]);
+        assert!(summary.last.0.is_nan());
+        assert_eq!(summary.non_finite, 1);
+        assert_eq!(summary.mean, Some(Real(2.0)));
+    }
+
+    #[test]
+    fn a_small_spread_survives_a_large_mean() {
+        assert_eq!(summary(&[record(1, 1e15 - 1.0), record(2, 1e15 + 1.0)]).std, Some(Real(1.0)));
+    }
+
+    #[test]
+    fn a_small_term_survives_large_ones_that_cancel() {
+        assert_eq!(summary(&[record(1, 1e20), record(2, 1.0), record(3, -1e20)]).sum, Real(1.0));
+    }
+}

@@ -111,3 +111,133 @@ impl Recipe {
         Ok(plan)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TO_F16: Conversion = Conversion { to: Dtype::F16, clamp: false };
+
+    fn weight(name: &str, id: u32) -> Subject<'_> {
+        Subject { name, id, dtype: Dtype::F32, peak: 1.0, norm: false, quantized: false, master: false, wanted: true }
+    }
+
+    fn plan(target: Target, keep: &[&str], subjects: &[Subject]) -> CastPlan {
+        let keep = keep.iter().map(|glob| glob.to_string()).collect();
+        Recipe::new(target, keep, Overflow::Error).plan(subjects).unwrap()
+    }
+
+    fn plan_an_overflow(overflow: Overflow) -> Result<CastPlan, CastError> {
+        let subjects = [weight("small", 0), Subject { peak: 1e5, ..weight("large", 1) }];
+        Recipe::new(Target::Fp16, Vec::new(), overflow).plan(&subjects)
+    }
+
+    fn warnings(plan: &CastPlan) -> Vec<&str> {
+        plan.warnings.iter().map(|warning| warning.code.as_str()).collect()
+    }
+
+    #[test]
+    fn a_value_overflows_only_if_it_rounds_to_infinity() {
+        assert!(!overflows(65519.0, Dtype::F16));
+        assert!(overflows(65520.0, Dtype::F16));
+        assert!(!overflows(3.39e38, Dtype::BF16));
+        assert!(overflows(3.4e38, Dtype::BF16));
+        assert!(!overflows(3.4e38, Dtype::F32));
+        assert!(overflows(3.5e38, Dtype::F32));
+    }
+
+    #[test]
+    fn only_floats_of_another_type_are_cast() {
+        let subjects = [
+            weight("single", 0),
+            Subject { dtype: Dtype::F16, ..weight("half", 1) },
+            Subject { dtype: Dtype::I64, ..weight("steps", 2) },
+        ];
+        let plan = plan(Target::Fp16, &[], &subjects);
+        assert_eq!(plan.conversions, HashMap::from([(0, TO_F16)]));
+        assert!(plan.kept.is_empty());
+        assert!(plan.warnings.is_empty());
+    }
+
+    #[test]
+    fn the_source_target_casts_nothing() {
+        assert!(plan(Target::Source, &[], &[weight("w", 0)]).conversions.is_empty());
+    }
+
+    #[test]
+    fn keeping_one_name_keeps_the_tensor_that_is_tied_to_it() {
+        let subjects = [weight("embed.weight", 0), weight("body.weight", 1), weight("head.weight", 0)];
+        let plan = plan(Target::Fp16, &["head.*"], &subjects);
+        assert_eq!(plan.kept, HashMap::from([(0, Kept::Keep)]));
+        assert_eq!(plan.conversions, HashMap::from([(1, TO_F16)]));
+    }
+
+    #[test]
+    fn an_overflow_refuses_the_cast_and_names_the_tensor() {
+        let error = plan_an_overflow(Overflow::Error).unwrap_err();
+        assert!(matches!(error, CastError::Overflow { to: Dtype::F16, names } if names == ["large"]));
+    }
+
+    #[test]
+    fn overflow_keep_leaves_only_the_overflowing_tensor() {
+        let plan = plan_an_overflow(Overflow::Keep).unwrap();
+        assert_eq!(plan.kept, HashMap::from([(1, Kept::Overflow)]));
+        assert_eq!(plan.conversions, HashMap::from([(0, TO_F16)]));
+        assert_eq!(warnings(&plan), ["overflow"]);
+    }
+
+    #[test]
+    fn overflow_clamp_clamps_only_the_overflowing_tensor() {
+        let plan = plan_an_overflow(Overflow::Clamp).unwrap();
+        assert_eq!(plan.conversions, HashMap::from([(0, TO_F16), (1, Conversion { clamp: true, ..TO_F16 })]));
+        assert!(plan.made_infinite.is_empty());
+    }
+
+    #[test]
+    fn overflow_inf_lists_the_tensors_that_become_infinite() {
+        let plan = plan_an_overflow(Overflow::Inf).unwrap();
+        assert_eq!(plan.conversions, HashMap::from([(0, TO_F16), (1, TO_F16)]));
+        assert_eq!(plan.made_infinite, ["large"]);
+    }
+
+    #[test]
+    fn an_overflow_in_a_kept_or_unwanted_tensor_refuses_nothing() {
+        let subjects =
+            [Subject { peak: 1e5, ..weight("kept", 0) }, Subject { peak: 1e5, wanted: false, ..weight("unwanted", 1) }];
+        let plan = plan(Target::Fp16, &["kept"], &subjects);
+        assert!(plan.conversions.is_empty());
+        assert!(plan.warnings.is_empty());
+    }
+
+    #[test]
+    fn only_mixed16_keeps_normalization_layers() {
+        let subjects = [weight("linear.weight", 0), Subject { norm: true, ..weight("norm.weight", 1) }];
+        let mixed = plan(Target::Mixed16, &[], &subjects);
+        assert_eq!(mixed.kept, HashMap::from([(1, Kept::Normalization)]));
+        assert_eq!(mixed.conversions, HashMap::from([(0, TO_F16)]));
+        assert!(plan(Target::Fp16, &[], &subjects).kept.is_empty());
+    }
+
+    #[test]
+    fn master_parameters_are_widened_but_never_narrowed() {
+        let narrowed = plan(Target::Bf16, &[], &[Subject { master: true, ..weight("w", 0) }]);
+        assert_eq!(narrowed.kept, HashMap::from([(0, Kept::MasterParameters)]));
+        assert_eq!(warnings(&narrowed), ["master_parameters"]);
+        let widened = plan(Target::Fp32, &[], &[Subject { master: true, dtype: Dtype::F16, ..weight("w", 0) }]);
+        assert_eq!(widened.conversions[&0].to, Dtype::F32);
+    }
+
+    #[test]
+    fn the_scales_of_a_quantized_layer_are_not_even_widened() {
+        let plan = plan(Target::Fp32, &[], &[Subject { quantized: true, dtype: Dtype::F16, ..weight("scales", 0) }]);
+        assert_eq!(plan.kept, HashMap::from([(0, Kept::Quantized)]));
+        assert_eq!(warnings(&plan), ["quantized"]);
+    }
+
+    #[test]
+    fn a_cast_between_16_bit_types_is_made_with_a_warning() {
+        let plan = plan(Target::Fp16, &[], &[Subject { dtype: Dtype::BF16, ..weight("w", 0) }]);
+        assert_eq!(plan.conversions, HashMap::from([(0, TO_F16)]));
+        assert_eq!(warnings(&plan), ["already_16_bit"]);
+    }
+}
