@@ -18,7 +18,7 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
         Ok(UploadedFile { name: name.to_string(), region: spooled(bytes)?, sha256: Digest([0; 32]) })
     };
     let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
-    assert!(foreseen(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
+    assert!(forecast_of(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
     let checkpoint = open(&upload, Some(files[0].0), &scratch()?)?.checkpoint;
     let flat = Flattened::of(&checkpoint.root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
@@ -37,7 +37,7 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
 }
 
 /// Where a forecast expects a file's storages, with all its bytes at hand.
-pub fn foreseen(bytes: &[u8]) -> std::io::Result<Vec<Range<u64>>> {
+pub fn forecast_of(bytes: &[u8]) -> std::io::Result<Vec<Range<u64>>> {
     let forecast = Forecast::of(&spooled(bytes)?, &scratch()?);
     let Some((_, mut forecast)) = forecast else { return Ok(Vec::new()) };
     Ok(std::iter::from_fn(|| forecast.next_storage(&bytes)).map(|(_, place)| place).collect())

@@ -14,6 +14,8 @@ mod formats;
 #[cfg(test)]
 mod fuzz;
 mod jobs;
+#[cfg(test)]
+mod layers;
 mod manifest;
 mod normalize;
 mod records;

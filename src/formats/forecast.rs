@@ -35,7 +35,7 @@ impl Forecast {
         let start = arrived.clone().first(FORECAST_BYTES);
         let mut reading = Reading { found: Checkpoint::default(), scratch, name: "", files: &[] };
         let (root, places) = if safetensors::detect(&start.head(4096).ok()?) {
-            let root = safetensors::foresee(&start, &mut reading).ok()?;
+            let root = safetensors::forecast(&start, &mut reading).ok()?;
             let place = |(index, Storage { region, .. }): (u32, &Storage)| {
                 region.offset_in(&start.endless()).map(|offset| (index, offset..offset + region.len()))
             };

@@ -38,7 +38,7 @@ pub(super) fn read(file: &Region, reading: &mut Reading) -> Result<Value> {
 }
 
 /// What [`read`] will give if the file goes on as its header says.
-pub(super) fn foresee(start: &Region, reading: &mut Reading) -> Result<Value> {
+pub(super) fn forecast(start: &Region, reading: &mut Reading) -> Result<Value> {
     let (header, len) = header(start)?;
     let end = header.tensors.last().map_or(0, |(_, described)| described.data_offsets.1);
     tensors(header, &start.endless().after(len).first(end), reading)

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::ReadError;
 use super::write::{Contents, Described, Format, Segment};
-use crate::fuzz::{foreseen, read, tf_index, torch_zip};
+use crate::fuzz::{forecast_of, read, tf_index, torch_zip};
 use crate::tensor::{Dtype, Value};
 use crate::testing::seeded;
 
@@ -101,7 +101,7 @@ proptest! {
     #[test]
     fn a_forecast_finds_the_storages(format in prop::sample::select(&[Format::Safetensors, Format::Pt][..]), tensors in tensors()) {
         let (tensors, bytes) = written(format, tensors);
-        let places = foreseen(&bytes).unwrap().into_iter();
+        let places = forecast_of(&bytes).unwrap().into_iter();
         let mut found: Vec<Vec<u8>> = places.map(|place| bytes[place.start as usize..place.end as usize].into()).collect();
         let mut expected: Vec<Vec<u8>> = tensors.into_iter().map(|(.., values)| values).collect();
         found.sort();

@@ -5,10 +5,10 @@
 pub mod analysis {
     mod csv_log;
     mod csv_table;
-    mod doubts;
     mod json_log;
+    mod layout;
     pub mod log;
-    mod survey;
+    mod mixed_runs;
 }
 #[path = "../../src/formats/mod.rs"]
 mod formats;
