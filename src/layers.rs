@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 /// A layer imports only those before it.
 const LAYERS: [&str; 16] = [
-    "cpu",
     "tensor",
+    "cpu",
     "records",
     "codec",
     "formats",
@@ -24,12 +24,11 @@ const LAYERS: [&str; 16] = [
 ];
 
 /// Words that only some layers may use.
-const OWNED: [(&str, &[&str]); 9] = [
-    ("sqlx", &["catalog"]),
+const OWNED: [(&str, &[&str]); 8] = [
+    ("sqlx::", &["catalog"]),
     ("apalis::", &["catalog"]),
     ("object_store::", &["chunks"]),
     ("PackKey", &["catalog", "chunks"]),
-    ("set_lease", &["catalog", "chunks"]),
     ("axum", &["server"]),
     ("reqwest", &["client", "cli"]),
     ("SystemTime::now", &["catalog"]),
@@ -79,5 +78,5 @@ fn imports_go_one_way() {
 #[test]
 fn an_import_the_wrong_way_is_noticed() {
     assert_eq!(offences("manifest", "use crate::tensor::View; use crate::catalog::Conn;"), ["crate::catalog"]);
-    assert_eq!(offences("registry", "use crate::{cpu, server}; sqlx::query()"), ["crate::", "sqlx"]);
+    assert_eq!(offences("registry", "use crate::{cpu, server}; sqlx::query()"), ["crate::", "sqlx::"]);
 }

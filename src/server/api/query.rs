@@ -70,16 +70,14 @@ impl RawQuery {
         Self { pairs, known: Vec::new() }.rest()
     }
 
-    /// Takes a group, and refuses whatever is then left.
+    /// Takes a group, and refuses whatever would then be left.
     pub fn last_group<T: DeserializeOwned + IntoParams>(mut self) -> Answer<T> {
-        let group = self.group()?;
-        match self.pairs.first() {
-            Some((key, _)) => Err(Problem::invalid(format!(
-                "unknown parameter `{key}`, expected one of `{}`",
-                self.known.join("`, `")
-            ))),
-            None => Ok(group),
+        self.known.extend(declared::<T>());
+        if let Some((key, _)) = self.pairs.iter().find(|(key, _)| !self.known.contains(key)) {
+            let known = self.known.join("`, `");
+            return Err(Problem::invalid(format!("unknown parameter `{key}`, expected one of `{known}`")));
         }
+        self.rest()
     }
 
     pub fn download(mut self) -> Answer<Download> {

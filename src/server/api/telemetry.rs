@@ -10,13 +10,13 @@ use axum::middleware::{Next, from_fn, map_request};
 use axum::response::Response;
 use prometheus::core::Collector;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
-use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
+use tower_http::request_id::{MakeRequestId, PropagateRequestIdLayer, RequestId, SetRequestIdLayer};
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::trace::TraceLayer;
 use tracing::Span;
 
 use super::App;
-use crate::records::Totals;
+use crate::records::{Totals, random_id};
 
 const REQUEST_ID: &str = "x-request-id";
 const BUCKETS: [f64; 7] = [0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
@@ -54,8 +54,17 @@ pub fn observed(routes: Router<App>, telemetry: &Telemetry) -> Router<App> {
         .layer(trace)
         .layer(SetResponseHeaderLayer::overriding(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")))
         .layer(PropagateRequestIdLayer::x_request_id())
-        .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+        .layer(SetRequestIdLayer::x_request_id(RandomId))
         .layer(map_request(drop_unsafe_id))
+}
+
+#[derive(Clone)]
+struct RandomId;
+
+impl MakeRequestId for RandomId {
+    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
+        random_id().parse().ok().map(RequestId::new)
+    }
 }
 
 /// A client's id goes into the log, so it must be a short word.
