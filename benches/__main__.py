@@ -16,12 +16,36 @@ from support.services import CACHE
 
 from . import chart, measure, report
 from .bench import BACKENDS, Bench
-from .sections import big, concurrent, gpt2, lookups, ranking, storage, tensors, transfer
+from .sections import (
+    big,
+    collection,
+    concurrent,
+    forecast,
+    gpt2,
+    lookups,
+    one_tensor,
+    ranking,
+    storage,
+    tensors,
+    transfer,
+)
 from .workloads import Workloads
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module.run
-    for module in (storage, transfer, lookups, gpt2, big, tensors, concurrent, ranking)
+    for module in (
+        storage,
+        transfer,
+        lookups,
+        gpt2,
+        big,
+        tensors,
+        concurrent,
+        ranking,
+        one_tensor,
+        collection,
+        forecast,
+    )
 }
 
 

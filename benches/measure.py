@@ -22,9 +22,10 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def curl(*arguments: str | Path) -> float:
+def curl(*arguments: str | Path, until: str = "time_total") -> float:
     """Seconds that one request took, by curl's clock."""
-    done = subprocess.run([*CURL, "--write-out", "%{stderr}%{time_total}", *arguments], capture_output=True, text=True)
+    command = [*CURL, "--write-out", f"%{{stderr}}%{{{until}}}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
     check(done.returncode == 0, f"curl {arguments}: {done.stderr} {done.stdout}")
     return float(done.stderr)
 
@@ -37,6 +38,10 @@ def upload(file: Path, url: str, *options: str) -> float:
 def download(url: str, *options: str) -> float:
     os.sync()
     return curl(*options, "--output", os.devnull, url)
+
+
+def first_byte(url: str) -> float:
+    return curl("--output", os.devnull, url, until="time_starttransfer")
 
 
 def warm(*files: Path) -> None:

@@ -81,6 +81,17 @@ TARGETS = [
     _growth("Ten times the bytes: a cast job's peak memory", 1.25, "sized_{}_cast_peak_mib", 512),
     _growth("Ten times the tensors: publish time", 12, "tensors_{}_upload_s", 10_000),
     _growth("Ten times the tensors: download time", 12, "tensors_{}_download_s", 10_000),
+    _growth("Ten times the tensors: first byte of one, cold", 2, "one_of_{}_cold_ms", 50_000),
+    _growth("Ten times the chunks: a collection's time", 2, "collection_{}_ms", 200_000),
+    Target(
+        "Publish without the forecast, time over with",
+        "≥",
+        1.2,
+        "×",
+        "forecast_off_loopback_s",
+        "forecast_on_loopback_s",
+    ),
+    Target("The same at 1 Gbit/s", "≥", 1.2, "×", "forecast_off_gigabit_s", "forecast_on_gigabit_s"),
     Target("Peak memory through everything on GPT-2", "<", 256, " MiB", "gpt2_peak_mib"),
     Target("Peak memory on 5 GiB", "<", 256, " MiB", "sized_5120_peak_mib"),
     Target("Peak memory under eight publishes at once", "<", 512, " MiB", "eight_peak_mib"),
@@ -109,6 +120,9 @@ ABSOLUTE = {
     "tensors_100000_upload_s": "Publish 100,000 tensors, s",
     "tensors_100000_download_s": "Download 100,000 tensors, s",
     "tensors_100000_peak_mib": "Peak memory on 100,000 tensors, MiB",
+    "one_of_500000_cold_ms": "First byte of one of 500,000 tensors, cold, ms",
+    "one_of_500000_warm_ms": "The same, warm, ms",
+    "collection_2000000_ms": "Collect a little garbage among 2,000,000 chunks, ms",
 }
 
 

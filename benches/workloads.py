@@ -1,5 +1,6 @@
 """The files that the benchmark publishes, each built on first use."""
 
+import json
 import shutil
 import sysconfig
 from collections.abc import Callable, Mapping
@@ -24,6 +25,10 @@ def _wrapped(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _noise(size: int) -> torch.Tensor:
     return torch.empty(size // 4).normal_(std=0.02)
+
+
+def _safetensors(header: bytes, values: bytes) -> bytes:
+    return len(header).to_bytes(8, "little") + header + values
 
 
 @dataclass
@@ -110,6 +115,29 @@ class Workloads:
             torch.save({"model_state_dict": _wrapped(state)}, files[0])
 
         return self._files([f"tensors_{count}.pt"], build)[0]
+
+    def small_tensors(self, count: int) -> Path:
+        """A safetensors file in which each tensor is its own index."""
+
+        def build(files: list[Path]) -> None:
+            tensors = {
+                f"experts.{index}.weight": {"dtype": "I32", "shape": [1], "data_offsets": [4 * index, 4 * index + 4]}
+                for index in range(count)
+            }
+            values = torch.arange(count, dtype=torch.int32).numpy().tobytes()
+            files[0].write_bytes(_safetensors(json.dumps(tensors).encode(), values))
+
+        return self._files([f"small_{count}.safetensors"], build)[0]
+
+    def padded(self) -> Path:
+        """The DistilBERT base, with spaces after its header up to 6 MiB."""
+
+        def build(files: list[Path]) -> None:
+            file = self.pair("distilbert")[0].read_bytes()
+            end = 8 + int.from_bytes(file[:8], "little")
+            files[0].write_bytes(_safetensors(file[8:end].ljust(6 * MIB), file[end:]))
+
+        return self._files(["distilbert_padded.safetensors"], build)[0]
 
     def unrelated_pairs(self) -> tuple[list[Path], list[Path]]:
         """Eight checkpoints of 160 MiB that share nothing, and a slightly changed child of each."""

@@ -24,11 +24,12 @@ const LAYERS: [&str; 16] = [
 ];
 
 /// Words that only some layers may use.
-const OWNED: [(&str, &[&str]); 8] = [
+const OWNED: [(&str, &[&str]); 9] = [
     ("sqlx::", &["catalog"]),
     ("apalis::", &["catalog"]),
     ("object_store::", &["chunks"]),
-    ("PackKey", &["catalog", "chunks"]),
+    ("ObjectKey", &["catalog", "chunks"]),
+    ("_lease(", &["catalog", "chunks"]),
     ("axum", &["server"]),
     ("reqwest", &["client", "cli"]),
     ("SystemTime::now", &["catalog"]),

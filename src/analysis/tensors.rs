@@ -39,8 +39,8 @@ impl TensorInfo {
             .map(|x| (stats.finite > 0).then_some(Real(x)));
         Self {
             name,
-            dtype: Some(tensor.view.dtype),
-            shape: Some(tensor.view.shape.clone()),
+            dtype: Some(tensor.layout.dtype()),
+            shape: Some(tensor.layout.shape().to_vec()),
             kind: None,
             min,
             max,
@@ -73,7 +73,8 @@ impl WeightHealth {
             let found = tensors.iter().filter(|(_, tensor)| test(tensor));
             found.take(1000).map(|(name, _)| name.to_string()).collect::<Vec<_>>()
         };
-        let overflowing = names(|tensor| tensor.view.dtype.is_float() && overflows(tensor.stats.peak(), Dtype::F16));
+        let overflowing =
+            names(|tensor| tensor.layout.dtype().is_float() && overflows(tensor.stats.peak(), Dtype::F16));
         Self {
             nan: tensors.iter().map(|(_, tensor)| tensor.stats.nan).sum(),
             inf: tensors.iter().map(|(_, tensor)| tensor.stats.inf).sum(),

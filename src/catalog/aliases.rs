@@ -1,22 +1,15 @@
 //! Aliases, the history of their moves, and their gates.
 
-use sqlx::FromRow;
-
 use super::columns::{from_row, json};
 use super::sql::sql;
 use super::{Conn, Result};
-use crate::records::{AliasMove, AliasName, Cause, Gate, ModelId, Mover, Time, Version, VersionId};
+use crate::records::{
+    AliasMove, AliasName, Cause, DeferredMove, Gate, ModelId, MoveRecord, Mover, Time, Topic, Version, VersionId,
+};
 
 from_row!(AliasMove { id, from, to, cause, actor, override_reason, at });
 from_row!(Mover { actor, ticket, override_reason });
-
-/// A move that waits for its version's cast.
-#[derive(FromRow)]
-pub struct DeferredMove {
-    pub alias: AliasName,
-    #[sqlx(flatten)]
-    pub mover: Mover,
-}
+from_row!(DeferredMove { alias; mover });
 
 impl Conn {
     /// Points an alias at a version, or deletes it, and records the move.
@@ -29,30 +22,36 @@ impl Conn {
         cause: Cause,
         mover: &Mover,
     ) -> Result<()> {
+        let to_version = to.map(|version| version.version);
+        self.point_alias(model, alias, to_version).await?;
+        let entry = MoveRecord { from_version: from, to_version, cause, moved_at: Time::now(), mover: mover.clone() };
+        self.add_move(model, alias, &entry).await
+    }
+
+    /// False if there is no version of that number.
+    pub(super) async fn point_alias(&mut self, model: ModelId, alias: &AliasName, to: Option<i64>) -> Result<bool> {
+        self.mark_topic(model, &Topic::Alias(alias.clone())).await?;
         self.run(sql!("DELETE FROM aliases WHERE model_id = ? AND name = ?", model, alias)).await?;
-        if let Some(version) = to {
-            self.run(sql!(
-                "INSERT INTO aliases (model_id, name, version_id) VALUES (?, ?, ?)",
-                model,
-                alias,
-                version.ids.version
-            ))
-            .await?;
-        }
-        let record = sql!(
+        let insert = "INSERT INTO aliases (model_id, name, version_id)
+            SELECT model_id, ?, id FROM versions WHERE model_id = ? AND number = ?";
+        Ok(to.is_none() || self.run(sql!(insert, alias, model, to)).await? == 1)
+    }
+
+    pub(super) async fn add_move(&mut self, model: ModelId, alias: &AliasName, entry: &MoveRecord) -> Result<()> {
+        let insert = sql!(
             "INSERT INTO alias_moves (model_id, name, ticket, from_version, to_version, cause, actor, override_reason, moved_at)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             model,
             alias,
-            mover.ticket,
-            from,
-            to.map(|version| version.version),
-            json(&cause),
-            mover.actor.as_str(),
-            mover.override_reason.as_deref(),
-            Time::now(),
+            entry.mover.ticket,
+            entry.from_version,
+            entry.to_version,
+            json(&entry.cause),
+            entry.mover.actor.as_str(),
+            entry.mover.override_reason.as_deref(),
+            entry.moved_at,
         );
-        self.run(record).await.map(drop)
+        self.run(insert).await.map(drop)
     }
 
     /// Notes that a request left an alias where it was, so that no older request moves it afterwards.
@@ -63,7 +62,8 @@ impl Conn {
             model,
             alias,
         );
-        self.run(update).await.map(drop)
+        self.run(update).await?;
+        self.mark_topic(model, &Topic::Alias(alias.clone())).await
     }
 
     /// The ticket of the newest request that moved an alias.
@@ -113,7 +113,8 @@ impl Conn {
             mover.actor.as_str(),
             mover.override_reason.as_deref(),
         );
-        self.run(upsert).await.map(drop)
+        self.run(upsert).await?;
+        self.mark_version(version).await
     }
 
     pub async fn take_deferred_aliases(&mut self, version: VersionId) -> Result<Vec<DeferredMove>> {
@@ -133,6 +134,7 @@ impl Conn {
             self.run(sql!("INSERT INTO gates (model_id, alias, rules) VALUES (?, ?, ?)", model, alias, json(gate)))
                 .await?;
         }
+        self.mark_topic(model, &Topic::Gate(alias.clone())).await?;
         Ok(existed)
     }
 }

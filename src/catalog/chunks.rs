@@ -1,22 +1,12 @@
-//! Packs, chunks and the references to them. Foreign keys decide what is alive; no counter or clock can free data in use.
+//! Chunks, and the references to them. Foreign keys decide what is alive; no counter or clock can free data in use.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use sqlx::FromRow;
 
 use super::sql::{BATCH, Sql, sql};
-use super::{Conn, Result};
-use crate::records::{Digest, HolderId, random_id};
-
-/// The name of a pack. It is random, and never used again.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PackKey(pub String);
-
-impl PackKey {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
+use super::{Conn, ObjectKey, Result};
+use crate::records::{Digest, HolderId};
 
 /// Where a chunk is stored.
 #[derive(Debug, Clone, PartialEq, FromRow)]
@@ -25,7 +15,7 @@ pub struct Location {
     /// Of the plain bytes.
     #[sqlx(try_from = "i64")]
     pub size: u64,
-    pub pack: PackKey,
+    pub pack: ObjectKey,
     #[sqlx(try_from = "i64")]
     pub start: u64,
     #[sqlx(try_from = "i64")]
@@ -64,28 +54,19 @@ impl Conn {
 
     pub async fn release_chunks(&mut self, holder: HolderId, hashes: BTreeSet<Digest>) -> Result<()> {
         for batch in Vec::from_iter(hashes).chunks(BATCH) {
-            self.run(sql!("DELETE FROM refs WHERE holder_id = ? AND chunk IN", holder).list(batch.iter().copied()))
-                .await?;
+            let delete = sql!("DELETE FROM refs WHERE holder_id = ? AND chunk IN", holder).list(batch.iter().copied());
+            self.run(delete).await?;
+            self.note_released(batch).await?;
         }
         Ok(())
     }
 
-    /// Records a pack that is about to be written, under a key that has never been used.
-    pub async fn new_pack(&mut self, writer: HolderId, size: u64) -> Result<PackKey> {
-        let key = PackKey(random_id());
-        self.run(sql!("INSERT INTO packs (key, writer_id, size) VALUES (?, ?, ?)", &key, writer, size)).await?;
-        Ok(key)
-    }
-
-    /// Marks packs as written. False if their writer has been collected, and so they may be.
-    pub async fn seal_packs(&mut self, writer: HolderId, keys: &[&PackKey]) -> Result<bool> {
-        let update = sql!("UPDATE packs SET writer_id = NULL WHERE writer_id = ? AND key IN", writer);
-        Ok(self.run(update.list(keys.iter().copied())).await? == keys.len() as u64)
-    }
-
-    /// Records and references the chunks of sealed packs. A chunk that another writer stored first stays where it is,
-    /// unless it is damaged. A repair is never a delta, so links to bases cannot form a cycle.
-    pub async fn add_chunks(&mut self, holder: HolderId, mut chunks: Vec<&Location>) -> Result<()> {
+    /// Records and references the chunks of sealed packs, and says how many it took.
+    ///
+    /// A chunk that another writer stored first stays where it is, unless it is damaged. A repair is never a delta, so
+    /// links to bases cannot form a cycle.
+    pub async fn add_chunks(&mut self, holder: HolderId, mut chunks: Vec<&Location>) -> Result<u64> {
+        let mut taken = 0;
         // One order for all writers, so that they cannot deadlock.
         chunks.sort_by_key(|chunk| chunk.hash);
         for batch in chunks.chunks(BATCH) {
@@ -105,15 +86,12 @@ impl Conn {
                      stored_size = excluded.stored_size, base = NULL, depth = 0, damaged = 0
                  WHERE chunks.damaged = 1 AND excluded.base IS NULL"
             );
-            self.run(
-                sql!("INSERT INTO chunks (hash, size, pack, start, stored_size, base, depth) VALUES")
-                    .rows(rows)
-                    .then(repair),
-            )
-            .await?;
+            let insert =
+                sql!("INSERT INTO chunks (hash, size, pack, start, stored_size, base, depth) VALUES").rows(rows);
+            taken += self.run(insert.then(repair)).await?;
             self.reference(holder, &batch.iter().map(|chunk| chunk.hash).collect::<Vec<_>>()).await?;
         }
-        Ok(())
+        Ok(taken)
     }
 
     pub(super) async fn locations(&mut self, condition: Sql) -> Result<Vec<Location>> {
@@ -122,13 +100,8 @@ impl Conn {
         self.all(sql!(select).then(condition)).await
     }
 
-    pub async fn chunks_in(&mut self, pack: &PackKey) -> Result<Vec<Location>> {
+    pub async fn chunks_in(&mut self, pack: &ObjectKey) -> Result<Vec<Location>> {
         self.locations(sql!("pack = ? ORDER BY start", pack)).await
-    }
-
-    /// A page of all packs.
-    pub async fn pack_keys(&mut self, after: &PackKey) -> Result<Vec<PackKey>> {
-        self.column(sql!("SELECT key FROM packs WHERE key > ? ORDER BY key LIMIT ?", after, BATCH as i64)).await
     }
 
     pub async fn chunks_of(&mut self, holder: HolderId) -> Result<HashSet<Digest>> {
@@ -153,17 +126,27 @@ impl Conn {
         Ok(found)
     }
 
-    /// Marks a chunk, unless it has moved since it was read, and every delta that depends on it.
+    /// Marks a chunk, unless it has moved since it was read.
     pub async fn mark_damaged(&mut self, chunk: &Location) -> Result<()> {
+        self.mark_damaged_where(sql!("hash = ? AND pack = ?", chunk.hash, &chunk.pack)).await
+    }
+
+    pub async fn mark_pack_damaged(&mut self, pack: &ObjectKey) -> Result<()> {
+        self.mark_damaged_where(sql!("pack = ?", pack)).await
+    }
+
+    /// Marks some chunks, and every delta that depends on one.
+    async fn mark_damaged_where(&mut self, condition: Sql) -> Result<()> {
+        let first = sql!("WITH RECURSIVE broken (hash) AS (SELECT hash FROM chunks WHERE").then(condition);
         let update = sql!(
-            "WITH RECURSIVE broken (hash) AS (
-                 SELECT hash FROM chunks WHERE hash = ? AND pack = ?
-                 UNION SELECT c.hash FROM chunks c JOIN broken b ON c.base = b.hash)
-             UPDATE chunks SET damaged = 1 WHERE hash IN (SELECT hash FROM broken)",
-            chunk.hash,
-            &chunk.pack,
+            "UNION SELECT c.hash FROM chunks c JOIN broken b ON c.base = b.hash)
+             UPDATE chunks SET damaged = 1 WHERE hash IN (SELECT hash FROM broken)"
         );
-        self.run(update).await.map(drop)
+        self.run(first.then(update)).await.map(drop)
+    }
+
+    pub async fn packs_with_damage(&mut self) -> Result<Vec<ObjectKey>> {
+        self.column(sql!("SELECT DISTINCT pack FROM chunks WHERE damaged = 1")).await
     }
 
     pub async fn mark_sound(&mut self, chunk: &Location) -> Result<()> {

@@ -3,7 +3,7 @@
 use sqlx::error::BoxDynError;
 use sqlx::{Database, Decode, Type};
 
-use super::PackKey;
+use super::ObjectKey;
 use crate::records::*;
 use crate::tensor::Real;
 
@@ -34,12 +34,13 @@ arguments! {
     i64 => Int(Some);
     bool => Int(|value| Some(value.into()));
     u64 => Int(|value| Some(value as i64));
-    HolderId, JobId, ModelId, TokenId, VersionId, Time => Int(|value| Some(value.0));
+    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, Time => Int(|value| Some(value.0));
     // SQLite has no NaN, so NULL stands for it in both databases.
     Real => Real(|value| (!value.0.is_nan()).then_some(value.0));
     String => Text(Some);
     &str => Text(|value| Some(value.into()));
-    &AliasName, &Label, &ModelName, &PackKey => Text(|value| Some(value.as_str().into()));
+    &AliasName, &DraftKey, &Label, &ModelName, &ObjectKey => Text(|value| Some(value.as_str().into()));
+    &Topic => Text(|value| Some(value.to_string()));
     Vec<u8> => Bytes(Some);
     Digest => Bytes(|value| Some(value.0.into()));
 }
@@ -66,9 +67,10 @@ macro_rules! columns {
 }
 
 columns! {
-    HolderId, JobId, ModelId, TokenId, VersionId, Time => i64, |value| Ok(Self(value));
+    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, Time => i64, |value| Ok(Self(value));
     Real => Option<f64>, |value| Ok(Self(value.unwrap_or(f64::NAN)));
-    AliasName, ModelName, PackKey => String, |text| Ok(Self(text));
+    AliasName, DraftKey, ModelName, ObjectKey => String, |text| Ok(Self(text));
+    Topic => String, |text| Ok(text.parse()?);
     JobStatus, Status => String, |word| Ok(serde_json::from_value(word.into())?);
     CastReport, Cause, Gate, ModelSettings, Purpose, Recipe, Scope, Summary, Worker
         => String, |text| Ok(serde_json::from_str(&text)?);
@@ -76,15 +78,16 @@ columns! {
 }
 
 /// Reads a record from the columns that are named as its fields, as `derive(FromRow)` does for the catalog's own types.
+/// A field after a semicolon is itself such a record.
 macro_rules! from_row {
-    ($record:ty { $($field:ident),* }) => {
-        from_row!($record, sqlx::postgres::PgRow, $($field),*);
-        from_row!($record, sqlx::sqlite::SqliteRow, $($field),*);
+    ($record:ty { $($field:ident),* $(; $inner:ident)? }) => {
+        from_row!($record, sqlx::postgres::PgRow, $($field),*; $($inner)?);
+        from_row!($record, sqlx::sqlite::SqliteRow, $($field),*; $($inner)?);
     };
-    ($record:ty, $row:ty, $($field:ident),*) => {
+    ($record:ty, $row:ty, $($field:ident),*; $($inner:ident)?) => {
         impl sqlx::FromRow<'_, $row> for $record {
             fn from_row(row: &$row) -> sqlx::Result<Self> {
-                Ok(Self { $($field: sqlx::Row::try_get(row, stringify!($field))?),* })
+                Ok(Self { $($field: sqlx::Row::try_get(row, stringify!($field))?,)* $($inner: sqlx::FromRow::from_row(row)?)? })
             }
         }
     };

@@ -6,11 +6,16 @@ use super::sql::sql;
 use super::{Conn, Result};
 use crate::records::{Digest, HolderId, ModelName, Time};
 
+/// A manifest that is still in the database.
 #[derive(FromRow)]
-pub struct StoredManifest {
-    pub format: i64,
+pub struct Format1Manifest {
+    pub holder: HolderId,
+    pub digest: Option<Digest>,
     pub body: Vec<u8>,
 }
+
+const FORMAT_1: &str =
+    "SELECT h.id AS holder, h.manifest AS digest, m.body FROM manifests m JOIN holders h ON h.id = m.holder_id";
 
 #[derive(PartialEq, Eq, Hash, FromRow)]
 pub struct VersionHolder {
@@ -39,18 +44,25 @@ impl Conn {
             .map(drop)
     }
 
-    pub async fn put_manifest(&mut self, holder: HolderId, manifest: &StoredManifest, digest: Digest) -> Result<()> {
-        let insert = "INSERT INTO manifests (holder_id, format, body) VALUES (?, ?, ?)";
-        self.run(sql!(insert, holder, manifest.format, manifest.body.clone())).await?;
-        self.set_manifest_digest(holder, digest).await
-    }
-
     pub async fn set_manifest_digest(&mut self, holder: HolderId, digest: Digest) -> Result<()> {
         self.run(sql!("UPDATE holders SET manifest = ? WHERE id = ?", digest, holder)).await.map(drop)
     }
 
-    pub async fn manifest(&mut self, holder: HolderId) -> Result<Option<StoredManifest>> {
-        self.optional(sql!("SELECT format, body FROM manifests WHERE holder_id = ?", holder)).await
+    pub async fn format_1_manifest(&mut self, holder: HolderId) -> Result<Option<Format1Manifest>> {
+        self.optional(sql!(FORMAT_1).then(sql!("WHERE h.id = ?", holder))).await
+    }
+
+    pub async fn has_format_1_manifest(&mut self, holder: HolderId) -> Result<bool> {
+        self.value(sql!("SELECT EXISTS (SELECT 1 FROM manifests WHERE holder_id = ?)", holder)).await
+    }
+
+    /// Some of those that can be moved to the bucket.
+    pub async fn format_1_manifests(&mut self) -> Result<Vec<Format1Manifest>> {
+        self.all(sql!(FORMAT_1).then(sql!("WHERE h.damaged = 0 LIMIT 16"))).await
+    }
+
+    pub async fn forget_format_1_manifest(&mut self, holder: HolderId) -> Result<()> {
+        self.run(sql!("DELETE FROM manifests WHERE holder_id = ?", holder)).await.map(drop)
     }
 
     /// Nothing if the holder has been collected, or if no digest is recorded.
@@ -58,10 +70,9 @@ impl Conn {
         self.optional_value(sql!("SELECT manifest FROM holders WHERE id = ? AND manifest IS NOT NULL", holder)).await
     }
 
-    /// The holders whose manifests were stored before digests were recorded.
-    pub async fn manifests_without_digests(&mut self) -> Result<Vec<HolderId>> {
-        let select = "SELECT h.id FROM manifests m JOIN holders h ON h.id = m.holder_id WHERE h.manifest IS NULL";
-        self.column(sql!(select)).await
+    /// Some of the manifests that were stored before digests were kept.
+    pub async fn manifests_without_digests(&mut self) -> Result<Vec<Format1Manifest>> {
+        self.all(sql!(FORMAT_1).then(sql!("WHERE h.manifest IS NULL LIMIT 64"))).await
     }
 
     pub async fn has_holder(&mut self, holder: HolderId) -> Result<bool> {

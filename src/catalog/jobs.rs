@@ -41,6 +41,17 @@ impl Conn {
         purpose: Purpose,
         recipe: &Recipe,
     ) -> Result<Job> {
+        let job = self.insert_job(version, source, purpose, recipe).await?;
+        Ok(self.job(job).await?.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    pub(super) async fn insert_job(
+        &mut self,
+        version: VersionId,
+        source: HolderId,
+        purpose: Purpose,
+        recipe: &Recipe,
+    ) -> Result<JobId> {
         let insert = sql!(
             "INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, due_at, created_at)
              VALUES (?, ?, ?, ?, 'queued', 0, ?) RETURNING id",
@@ -52,7 +63,7 @@ impl Conn {
         );
         let job = self.value(insert).await?;
         self.enqueue(job, Time(0)).await?;
-        Ok(self.job(job).await?.ok_or(sqlx::Error::RowNotFound)?)
+        Ok(job)
     }
 
     async fn jobs_where(&mut self, with_report: bool, condition: Sql) -> Result<Vec<Job>> {

@@ -1,5 +1,7 @@
 //! Metrics: each version's value, and the records of its logs.
 
+use std::collections::BTreeSet;
+
 use sqlx::FromRow;
 
 use super::columns::from_row;
@@ -7,6 +9,9 @@ use super::sql::{BATCH, sql};
 use super::{Conn, Result};
 use crate::records::{Label, ModelId, Point, Record, VersionId};
 use crate::tensor::Real;
+
+/// About how many of a log's records the bucket keeps in one object.
+const PAGE_RECORDS: i64 = 4096;
 
 #[derive(FromRow)]
 struct RecordRow {
@@ -51,30 +56,54 @@ impl Conn {
             value,
             was_set,
         );
-        self.run(upsert).await.map(drop)
+        self.run(upsert).await?;
+        self.mark_version(version).await
     }
 
     pub async fn unset_metric(&mut self, version: VersionId, name: &Label) -> Result<()> {
-        self.run(sql!("DELETE FROM metrics WHERE version_id = ? AND name = ?", version, name)).await.map(drop)
+        self.run(sql!("DELETE FROM metrics WHERE version_id = ? AND name = ?", version, name)).await?;
+        self.mark_version(version).await
     }
 
-    /// No two of the records may have the same name, step and rank.
+    /// No two of the records may have the same name, step and rank. One that replaces another stays on that one's page.
     pub async fn add_records(&mut self, version: VersionId, records: &[Record]) -> Result<()> {
+        let last = "SELECT COALESCE(MAX(page), 0) FROM metric_records WHERE version_id = ?";
+        let mut page: i64 = self.value(sql!(last, version)).await?;
+        let mut changed = BTreeSet::new();
         for batch in records.chunks(BATCH) {
-            let rows = batch.iter().map(|r| {
-                [version.into(), (&*r.name).into(), r.step.into(), r.rank.into(), r.value.into(), Real(r.count).into()]
-            });
-            let replace = sql!(
-                "ON CONFLICT (version_id, name, step, rank) DO UPDATE SET value = excluded.value, count = excluded.count"
-            );
-            self.run(
-                sql!("INSERT INTO metric_records (version_id, name, step, rank, value, count) VALUES")
-                    .rows(rows)
-                    .then(replace),
-            )
-            .await?;
+            let is_full =
+                "SELECT EXISTS (SELECT 1 FROM metric_records WHERE version_id = ? AND page = ? LIMIT 1 OFFSET ?)";
+            page += i64::from(self.value::<bool>(sql!(is_full, version, page, PAGE_RECORDS)).await?);
+            changed.extend(self.upsert_records(version, page, batch).await?);
+        }
+        for page in changed {
+            self.mark_log_page(version, page).await?;
         }
         Ok(())
+    }
+
+    /// Returns the page of each.
+    pub(super) async fn upsert_records(
+        &mut self,
+        version: VersionId,
+        page: i64,
+        records: &[Record],
+    ) -> Result<Vec<i64>> {
+        let row = |Record { name, step, rank, value, count }: Record| {
+            [version.into(), page.into(), (&*name).into(), step.into(), rank.into(), value.into(), Real(count).into()]
+        };
+        let insert = sql!("INSERT INTO metric_records (version_id, page, name, step, rank, value, count) VALUES");
+        let replace =
+            "ON CONFLICT (version_id, name, step, rank) DO UPDATE SET value = excluded.value, count = excluded.count
+            RETURNING page";
+        self.column(insert.rows(records.iter().cloned().map(row)).then(sql!(replace))).await
+    }
+
+    pub(super) async fn log_page(&mut self, version: VersionId, page: i64) -> Result<Vec<Record>> {
+        let select = "SELECT id, name, step, rank, value, count FROM metric_records WHERE version_id = ? AND page = ?";
+        let mut rows: Vec<RecordRow> = self.all(sql!(select, version, page)).await?;
+        rows.sort_by_key(|row| row.id);
+        Ok(rows.into_iter().map(|row| LoggedRecord::from(row).record).collect())
     }
 
     /// A page of a version's records, in the order in which they first came.

@@ -7,7 +7,7 @@ use sqlx::FromRow;
 use super::columns::{from_row, json};
 use super::sql::{BATCH, sql};
 use super::{Conn, Result};
-use crate::records::{Filter, Model, ModelId, ModelName, ModelSettings, Time, Totals};
+use crate::records::{Filter, Model, ModelId, ModelName, ModelSettings, Time, Topic, Totals};
 
 /// A model whose lock a transaction has, with that transaction's place in the model's order of requests.
 #[derive(Clone, Copy, FromRow)]
@@ -46,6 +46,10 @@ struct AliasRow {
     number: i64,
 }
 
+const BACKLOG: &str = "(SELECT COUNT(*) FROM unrecorded)
+    + (SELECT COUNT(*) FROM packs WHERE indexed = 'missing' AND writer_id IS NULL)
+    + (SELECT COUNT(*) FROM manifests WHERE holder_id NOT IN (SELECT id FROM holders WHERE damaged = 1))";
+
 from_row!(Totals {
     models,
     versions,
@@ -55,7 +59,9 @@ from_row!(Totals {
     packs,
     chunks,
     damaged_chunks,
-    active_jobs
+    active_jobs,
+    unrecorded,
+    database_behind
 });
 
 impl Conn {
@@ -72,7 +78,17 @@ impl Conn {
         .await
     }
 
+    /// Locks a model, even a deleted one.
+    pub async fn lock_model_by_id(&mut self, model: ModelId) -> Result<(Locked, ModelName)> {
+        let locked =
+            self.one(sql!("UPDATE models SET ticket = ticket + 1 WHERE id = ? RETURNING id, ticket", model)).await?;
+        Ok((locked, self.value(sql!("SELECT name FROM models WHERE id = ?", model)).await?))
+    }
+
     pub async fn lock_or_create_model(&mut self, name: &ModelName) -> Result<Locked> {
+        if let Some(model) = self.lock_model(name).await? {
+            return Ok(model);
+        }
         let upsert = sql!(
             "INSERT INTO models (name, created_at) VALUES (?, ?)
              ON CONFLICT (name) DO UPDATE SET ticket = models.ticket + 1, deleted = 0,
@@ -81,10 +97,23 @@ impl Conn {
             name,
             Time::now(),
         );
-        self.one(upsert).await
+        let model: Locked = self.one(upsert).await?;
+        // A model that is new only to a database that is behind must not replace the settings in the bucket.
+        if !self.instance().await?.behind {
+            self.mark_topic(model.id, &Topic::Model).await?;
+        }
+        Ok(model)
     }
 
     pub async fn delete_model(&mut self, model: ModelId) -> Result<()> {
+        let topics = "SELECT m.id, t.topic, m.ticket FROM models m, (
+                SELECT 'model' AS topic
+                UNION SELECT 'version-' || number FROM versions WHERE model_id = ?
+                UNION SELECT 'gate-' || alias FROM gates WHERE model_id = ?
+                UNION SELECT 'alias-' || name FROM alias_moves WHERE model_id = ?) t
+            WHERE m.id = ?";
+        self.mark_unrecorded(sql!(topics, model, model, model, model)).await?;
+        self.unexamine_holders(|| sql!("model_id = ?", model)).await?;
         for statement in [
             "DELETE FROM versions WHERE model_id = ?",
             "DELETE FROM alias_moves WHERE model_id = ?",
@@ -102,7 +131,8 @@ impl Conn {
     }
 
     pub async fn set_settings(&mut self, model: ModelId, settings: &ModelSettings) -> Result<()> {
-        self.run(sql!("UPDATE models SET settings = ? WHERE id = ?", json(settings), model)).await.map(drop)
+        self.run(sql!("UPDATE models SET settings = ? WHERE id = ?", json(settings), model)).await?;
+        self.mark_topic(model, &Topic::Model).await
     }
 
     pub async fn models_with_retention(&mut self) -> Result<Vec<ModelName>> {
@@ -176,8 +206,14 @@ impl Conn {
                  (SELECT COUNT(*) FROM packs) AS packs,
                  (SELECT COUNT(*) FROM chunks) AS chunks,
                  (SELECT COUNT(*) FROM chunks WHERE damaged = 1) AS damaged_chunks,
-                 (SELECT COUNT(*) FROM cast_jobs WHERE source_id IS NOT NULL) AS active_jobs"
+                 (SELECT COUNT(*) FROM cast_jobs WHERE source_id IS NOT NULL) AS active_jobs,
+                 (SELECT behind = 1 FROM instance) AS database_behind,"
         );
-        self.one(select).await
+        self.one(select.then(sql!(BACKLOG)).then(sql!("AS unrecorded"))).await
+    }
+
+    /// How many things the bucket lacks.
+    pub async fn backlog(&mut self) -> Result<i64> {
+        self.value(sql!("SELECT").then(sql!(BACKLOG))).await
     }
 }

@@ -125,11 +125,15 @@ impl Conn {
         Ok(self.versions_where(sql!("v.id = ?", id)).await?.pop())
     }
 
-    /// A model's newest version, if it has not failed and has this fingerprint.
+    pub async fn version_id(&mut self, model: ModelId, number: i64) -> Result<Option<VersionId>> {
+        self.optional_value(sql!("SELECT id FROM versions WHERE model_id = ? AND number = ?", model, number)).await
+    }
+
+    /// A model's newest version, if it has not failed and has this fingerprint. A database that is behind cannot tell.
     pub async fn retried_version(&mut self, model: ModelId, fingerprint: Digest) -> Result<Option<Version>> {
         let condition = sql!(
             "v.id = (SELECT id FROM versions WHERE model_id = ? ORDER BY number DESC LIMIT 1)
-                 AND v.fingerprint = ? AND v.status <> 'failed'",
+                 AND v.fingerprint = ? AND v.status <> 'failed' AND (SELECT behind FROM instance) = 0",
             model,
             fingerprint,
         );
@@ -256,24 +260,29 @@ impl Conn {
             new.summary.files.iter().map(|file| file.size).sum::<u64>(),
             new.stored_bytes,
         );
-        self.value(insert).await
+        let id = self.value(insert).await?;
+        self.run(sql!("UPDATE holders SET examined = 1 WHERE id = ?", new.source)).await?;
+        self.mark_version(id).await?;
+        Ok(id)
     }
 
     /// Writes back everything but the tags, metrics and aliases.
     pub async fn update_version(&mut self, version: &Version) -> Result<()> {
+        let VersionIds { version: id, source, weights, .. } = version.ids;
+        self.unexamine_holders(|| sql!("id = ? AND (source_id <> ? OR weights_id <> ?)", id, source, weights)).await?;
         let update = sql!(
             "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?, stored_bytes = ?
              WHERE id = ?",
             version.status.name(),
-            version.ids.source,
-            version.ids.weights,
+source, weights,
             json(&version.summary),
             version.step,
             version.description.as_deref(),
             version.stored_bytes,
-            version.ids.version,
+            id,
         );
-        self.run(update).await.map(drop)
+        self.run(update).await?;
+        self.mark_version(id).await
     }
 
     pub async fn set_tag(&mut self, version: VersionId, name: &Label, value: Option<&str>) -> Result<()> {
@@ -286,10 +295,13 @@ impl Conn {
                 value,
             ),
         };
-        self.run(statement).await.map(drop)
+        self.run(statement).await?;
+        self.mark_version(version).await
     }
 
     pub async fn delete_version(&mut self, version: VersionId) -> Result<()> {
+        self.mark_version(version).await?;
+        self.unexamine_holders(|| sql!("id = ?", version)).await?;
         self.run(sql!("DELETE FROM versions WHERE id = ?", version)).await.map(drop)
     }
 
@@ -300,6 +312,8 @@ impl Conn {
 
     /// Replaces an earlier cast with this recipe, unless that one is the version's weights.
     pub async fn store_cast(&mut self, version: VersionId, recipe: Digest, holder: HolderId) -> Result<()> {
+        self.mark_version(version).await?;
+        self.unexamine_holders(|| sql!("id = ?", version)).await?;
         let upsert = sql!(
             "INSERT INTO casts (version_id, recipe, holder_id) VALUES (?, ?, ?)
              ON CONFLICT (version_id, recipe) DO UPDATE SET holder_id = excluded.holder_id
@@ -316,6 +330,8 @@ impl Conn {
     }
 
     pub async fn drop_cast(&mut self, version: VersionId, holder: HolderId) -> Result<()> {
+        self.mark_version(version).await?;
+        self.unexamine_holders(|| sql!("id = ?", version)).await?;
         self.run(sql!("DELETE FROM casts WHERE version_id = ? AND holder_id = ?", version, holder)).await.map(drop)
     }
 }

@@ -16,15 +16,16 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt, PutPayload, Result, RetryConfig};
+use object_store::{
+    Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result, RetryConfig,
+};
 use tokio::task::spawn_blocking;
 use url::Url;
 
-use crate::catalog::{PackKey, StoredObject};
+use crate::catalog::{ObjectKey, StoredObject};
 use crate::cpu::{self, Buffer};
 
 const INSTANCE: &str = "instance";
-const PACKS: &str = "packs";
 
 #[derive(Clone)]
 pub struct Bucket {
@@ -114,22 +115,36 @@ impl Bucket {
         Ok(Self::new(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
     }
 
-    fn pack(key: &PackKey) -> Path {
-        Path::from_iter([PACKS, key.as_str()])
+    fn path(key: &ObjectKey) -> Path {
+        Path::from_iter([key.folder(), key.name()])
     }
 
-    pub async fn put(&self, key: &PackKey, chunks: impl IntoIterator<Item = Bytes>) -> Result<()> {
-        let payload = PutPayload::from_iter(chunks);
-        self.folder
-            .iter()
-            .try_for_each(|folder| ensure_room(folder, payload.content_length() as u64))
-            .map_err(local_error)?;
-        self.objects.put(&Self::pack(key), payload).await.map(drop)
+    /// Refuses a pack that would fill a local disk. Small objects use the room that this leaves.
+    pub fn ensure_room(&self, bytes: u64) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| ensure_room(folder, bytes)).map_err(local_error)
+    }
+
+    pub async fn put(&self, key: &ObjectKey, bytes: impl IntoIterator<Item = Bytes>) -> Result<()> {
+        self.objects.put(&Self::path(key), PutPayload::from_iter(bytes)).await.map(drop)
+    }
+
+    pub async fn get_whole(&self, key: &ObjectKey) -> Result<Option<Bytes>> {
+        match self.objects.get(&Self::path(key)).await {
+            Err(Error::NotFound { .. }) => Ok(None),
+            found => found?.bytes().await.map(Some),
+        }
+    }
+
+    pub async fn has(&self, key: &ObjectKey) -> Result<bool> {
+        match self.objects.head(&Self::path(key)).await {
+            Err(Error::NotFound { .. }) => Ok(false),
+            found => found.map(|_| true),
+        }
     }
 
     /// Some ranges of a pack, ascending and close together. One is short, or empty, where the pack is cut or gone.
-    pub async fn get(&self, key: &PackKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
-        let path = Self::pack(key);
+    pub async fn get(&self, key: &ObjectKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        let path = Self::path(key);
         let span = ranges[0].start..ranges[ranges.len() - 1].end;
         let found = match self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone()))).await {
             Err(Error::NotFound { .. }) => return Ok(vec![Bytes::new(); ranges.len()]),
@@ -156,29 +171,26 @@ impl Bucket {
         spawn_blocking(read).await?.map_err(local_error)
     }
 
-    pub async fn delete(&self, key: &PackKey) -> Result<()> {
+    pub async fn delete(&self, key: &ObjectKey) -> Result<()> {
         if let Some(folder) = &self.folder {
             // A local write is staged under this name, which a crash leaves behind and listings hide.
-            match tokio::fs::remove_file(folder.join(PACKS).join(format!("{}#1", key.as_str()))).await {
+            match tokio::fs::remove_file(folder.join(key.folder()).join(format!("{}#1", key.name()))).await {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(local_error(error)),
                 _ => {}
             }
         }
-        match self.objects.delete(&Self::pack(key)).await {
+        match self.objects.delete(&Self::path(key)).await {
             Err(Error::NotFound { .. }) => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// The key and size of every pack.
-    pub fn list(&self) -> BoxStream<'static, Result<StoredObject>> {
-        self.objects
-            .list(Some(&PACKS.into()))
-            .map_ok(|pack| StoredObject {
-                key: PackKey(pack.location.filename().unwrap_or_default().into()),
-                size: pack.size,
-            })
-            .boxed()
+    pub fn list(&self, folder: &'static str) -> BoxStream<'static, Result<StoredObject>> {
+        let object = move |found: ObjectMeta| StoredObject {
+            key: ObjectKey::new(folder, found.location.filename().unwrap_or_default()),
+            size: found.size,
+        };
+        self.objects.list(Some(&folder.into())).map_ok(object).boxed()
     }
 
     /// The id of the database that this store belongs to.

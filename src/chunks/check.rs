@@ -1,14 +1,15 @@
 //! Verifies every stored chunk and manifest, and names the versions that damage touches.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde::Serialize;
 
 use super::fetch::Fetched;
+use super::manifests::Stored;
 use super::{ChunkError, ChunkStore, Result};
-use crate::catalog::{Location, PackKey};
+use crate::catalog::{Location, ObjectKey};
 use crate::cpu;
 use crate::records::{Digest, HolderId};
 
@@ -46,30 +47,36 @@ impl ChunkStore {
 
     /// Whether a holder's manifest is sound, and it references every chunk named there, none of them damaged.
     pub async fn is_whole(&self, holder: HolderId) -> Result<bool> {
-        let mut conn = self.catalog.read().await?;
-        match super::manifests::read(&mut conn, holder).await {
-            Ok((_, manifest)) => {
-                let referenced = conn.chunks_of(holder).await?;
-                if manifest.chunks().all(|hash| referenced.contains(&hash)) {
-                    return Ok(!conn.has_damaged_chunks(holder).await?);
+        self.check_holder(holder, false).await
+    }
+
+    /// With `claim`, the holder first takes the references that it lacks, as far as their chunks exist.
+    async fn check_holder(&self, holder: HolderId, claim: bool) -> Result<bool> {
+        match async { self.read_manifest(holder, self.manifest_digest(holder).await?).await }.await {
+            Ok(Stored { manifest, pages }) => {
+                let referenced = self.catalog.read().await?.chunks_of(holder).await?;
+                let lacking: BTreeSet<Digest> =
+                    manifest.chunks().chain(pages).filter(|hash| !referenced.contains(hash)).collect();
+                let count = lacking.len();
+                if count == 0 || (claim && self.claim(holder, lacking, true).await?.len() == count) {
+                    return Ok(!self.catalog.read().await?.has_damaged_chunks(holder).await?);
                 }
             }
-            Err(ChunkError::DamagedManifest | ChunkError::Collected(_) | ChunkError::Io(_)) => {}
+            Err(ChunkError::DamagedManifest | ChunkError::Collected(_)) => {}
             Err(error) => return Err(error),
         }
-        drop(conn);
         self.catalog.write().await?.mark_manifest_damaged(holder).await?;
         Ok(false)
     }
 
     pub async fn fsck(&self) -> Result<Checked> {
         let mut checked = Checked::default();
-        let mut after = PackKey::default();
+        let mut after = ObjectKey::default();
         loop {
             let packs = self.catalog.read().await?.pack_keys(&after).await?;
             let Some(last) = packs.last() else { break };
             after = last.clone();
-            let check = |pack: PackKey| async move {
+            let check = |pack: ObjectKey| async move {
                 let chunks = self.catalog.read().await?.chunks_in(&pack).await?;
                 self.check(&chunks).await.map(|(_, damaged)| (chunks, damaged.len()))
             };
@@ -80,10 +87,16 @@ impl ChunkStore {
                 checked.damaged_chunks += damaged as u64;
             }
         }
+        checked.damaged_versions = self.damaged_versions(false).await?;
+        Ok(Checked { ok: checked.damaged_chunks == 0 && checked.damaged_versions.is_empty(), ..checked })
+    }
+
+    /// Those with a damaged manifest, or a chunk that is missing or known to be damaged.
+    pub(super) async fn damaged_versions(&self, claim: bool) -> Result<Vec<String>> {
         let holders = self.catalog.read().await?.version_holders().await?;
         let mut damaged = Vec::new();
         for entry in holders {
-            if !self.is_whole(entry.holder).await? {
+            if !self.check_holder(entry.holder, claim).await? {
                 damaged.push(entry);
             }
         }
@@ -92,8 +105,8 @@ impl ChunkStore {
             let current: HashSet<_> = self.catalog.read().await?.version_holders().await?.into_iter().collect();
             damaged.retain(|entry| current.contains(entry));
         }
-        checked.damaged_versions = damaged.iter().map(|entry| format!("{}@{}", entry.model, entry.number)).collect();
-        checked.damaged_versions.dedup();
-        Ok(Checked { ok: checked.damaged_chunks == 0 && damaged.is_empty(), ..checked })
+        let mut names: Vec<String> = damaged.iter().map(|entry| format!("{}@{}", entry.model, entry.number)).collect();
+        names.dedup();
+        Ok(names)
     }
 }

@@ -1,7 +1,7 @@
-//! Collection, safe beside publishes, jobs, downloads and other collectors.
+//! Collection, safe beside publishes, jobs and downloads. Its cost follows what was released since it last ran.
 //!
 //! Rows go first, and foreign keys stop any that has gained a reference. Objects go later, from the trash. A pack's
-//! key is never used again, so a late delete cannot hit new data.
+//! key is never used again, so a late delete cannot hit new data. No pack is deleted while a record still needs it.
 
 use std::time::Duration;
 
@@ -9,15 +9,16 @@ use futures_util::TryStreamExt;
 use futures_util::stream::{self, StreamExt};
 use serde::Serialize;
 
-use super::{ChunkError, ChunkStore, Result};
-use crate::catalog::{CatalogError, PackKey, StoredObject};
-use crate::records::{Time, VersionId};
+use super::lease::retry;
+use super::{ChunkStore, Result};
+use crate::catalog::{ObjectKey, PackKind, StoredObject};
+use crate::records::{HolderId, Time, VersionId};
 
 pub struct Collection {
     /// How long packs stay in the trash.
     pub grace: Duration,
     pub dry_run: bool,
-    /// Whether to list the store, for objects that were written after their row was collected.
+    /// Whether to scan every row, and list the store for objects that were written after their row was collected.
     pub sweep: bool,
 }
 
@@ -29,7 +30,7 @@ pub struct Collected {
     /// Chunks that nothing needed any more, and their stored size.
     pub chunks: u64,
     pub chunk_bytes: u64,
-    /// Mostly dead packs whose live chunks were copied out.
+    /// Partly dead packs whose live chunks were copied out.
     pub rewritten_packs: u64,
     /// Objects that a sweep found without a row.
     pub orphans: u64,
@@ -40,11 +41,10 @@ pub struct Collected {
     pub trash_bytes: u64,
 }
 
-/// A step that lost a race did nothing, and what it aimed at is in use or left for the next collection.
-fn unless_raced<T: Default>(outcome: Result<T, CatalogError>) -> Result<T> {
-    match outcome {
-        Err(CatalogError::Raced(_)) => Ok(T::default()),
-        outcome => Ok(outcome?),
+impl Collected {
+    fn count_deleted(&mut self, objects: &[StoredObject]) {
+        self.objects += objects.iter().filter(|object| object.size > 0).count() as u64;
+        self.freed_bytes += objects.iter().map(|object| object.size).sum::<u64>();
     }
 }
 
@@ -53,126 +53,150 @@ impl ChunkStore {
     pub async fn collect(&self, collection: &Collection, doomed: &[VersionId]) -> Result<Collected> {
         let mut done = Collected { dry_run: collection.dry_run, ..Collected::default() };
         if collection.dry_run {
-            let mut conn = self.catalog.read().await?;
-            let garbage = conn.garbage(doomed).await?;
-            let expired = conn.expired_trash(Time::now() - collection.grace, i64::MAX).await?;
-            done.chunks = garbage.chunks;
-            done.chunk_bytes = garbage.bytes;
-            done.objects = expired.len() as u64;
-            let at_once = if collection.grace.is_zero() { garbage.bytes } else { 0 };
-            done.freed_bytes = expired.iter().map(|object| object.size).sum::<u64>() + at_once;
+            self.estimate(collection, doomed, &mut done).await?;
         } else {
-            self.delete_rows(&mut done).await?;
-            let sparse = self.catalog.read().await?.sparse_packs().await?;
-            for pack in sparse {
-                done.rewritten_packs += u64::from(self.rewrite(&pack).await?);
-            }
-            self.delete_rows(&mut done).await?;
+            let lease = self.become_collector().await?;
+            let outcome = self.free(collection, lease.holder, &mut done).await;
+            lease.release().await;
+            outcome?;
         }
-        if collection.sweep {
-            self.sweep(&mut done).await?;
-        }
-        if !collection.dry_run {
-            self.empty_trash(Time::now() - collection.grace, &mut done).await?;
-            let mut conn = self.catalog.write().await?;
-            conn.prune_caches().await?;
-            unless_raced(conn.prune_queue(Time::now() - Duration::from_secs(3600)).await)?;
-        }
-        done.trash_bytes = self.catalog.read().await?.totals().await?.trash_bytes as u64;
+        done.trash_bytes = self.catalog.read().await?.trash_bytes().await?;
         Ok(done)
     }
 
-    async fn delete_rows(&self, done: &mut Collected) -> Result<()> {
-        while unless_raced(self.catalog.write().await?.delete_dead_holders().await)? > 0 {}
-        // Deleting a delta can free its base, so passes repeat until one finds nothing.
-        let mut after = Vec::new();
-        loop {
-            let deleted = unless_raced(self.catalog.write().await?.delete_dead_chunks(after.clone()).await)?;
-            if deleted.is_empty() && after.is_empty() {
-                break;
+    async fn estimate(&self, collection: &Collection, doomed: &[VersionId], done: &mut Collected) -> Result<()> {
+        let mut conn = self.catalog.read().await?;
+        done.count_deleted(&conn.expired_trash(Time::now() - collection.grace, i64::MAX).await?);
+        for garbage in conn.garbage(doomed).await? {
+            done.chunks += garbage.chunks;
+            done.chunk_bytes += garbage.bytes;
+            if collection.grace.is_zero() {
+                done.freed_bytes += garbage.emptied.map_or(garbage.bytes, i64::cast_unsigned);
             }
-            done.chunks += deleted.len() as u64;
-            done.chunk_bytes += deleted.iter().map(|chunk| chunk.stored_size).sum::<u64>();
-            after = deleted.into_iter().map(|chunk| chunk.hash.0.to_vec()).max().unwrap_or_default();
         }
-        loop {
-            let mut tx = self.catalog.begin().await?;
-            if unless_raced(tx.trash_empty_packs().await)?.is_empty() {
-                return Ok(());
-            }
-            tx.commit().await?;
-        }
+        drop(conn);
+        if collection.sweep { self.sweep(done).await } else { Ok(()) }
     }
 
-    /// Copies a pack's live chunks to a new one, after verifying them. The old one is then empty.
-    async fn rewrite(&self, pack: &PackKey) -> Result<bool> {
-        let chunks = self.catalog.read().await?.chunks_in(pack).await?;
-        let (fetched, damaged) = self.check(&chunks).await?;
-        let bytes: Option<Vec<_>> = chunks
-            .iter()
-            .map(|chunk| fetched.0.get(&chunk.hash).filter(|(found, _)| found == chunk).map(|(_, bytes)| bytes.clone()))
-            .collect();
-        let Some(bytes) = bytes.filter(|bytes| damaged.is_empty() && !bytes.is_empty()) else { return Ok(false) };
-        let lease = self.lease().await?;
-        let copy = async {
-            let key = self.put_pack(lease.holder, bytes).await?;
-            let mut tx = self.catalog.begin().await?;
-            let mut start = 0;
-            if !tx.seal_packs(lease.holder, &[&key]).await? {
-                return Err(ChunkError::LeaseLost);
-            }
-            for chunk in &chunks {
-                tx.relocate(chunk, &key, start).await?;
-                start += chunk.stored_size;
-            }
-            Ok(tx.commit().await?)
-        };
-        let outcome = copy.await;
-        lease.release().await;
-        match outcome {
-            Err(ChunkError::Catalog(error)) => unless_raced(Err(error)),
-            // Freeing the rest matters more on a full disk.
-            Err(ChunkError::Full) => Ok(false),
-            outcome => outcome.map(|()| true),
+    async fn free(&self, collection: &Collection, collector: HolderId, done: &mut Collected) -> Result<()> {
+        self.current_head().await?;
+        let mut conn = self.catalog.write().await?;
+        conn.delete_expired_drafts().await?;
+        conn.delete_expired_uploads().await?;
+        conn.prune_caches().await?;
+        let needs_scan = collection.sweep || conn.instance().await?.scan_due;
+        drop(conn);
+        retry(|| async { Ok(self.catalog.write().await?.prune_queue(Time::now() - Duration::from_secs(3600)).await?) })
+            .await?;
+        if needs_scan {
+            self.scan().await?;
         }
+        self.delete_holders().await?;
+        self.delete_chunks(done).await?;
+        while self.rebase(collector).await? {
+            self.delete_chunks(done).await?;
+        }
+        done.rewritten_packs = self.compact(collector).await?;
+        while !retry(|| self.trash_empty_packs(false)).await?.is_empty() {}
+        if collection.sweep {
+            self.sweep(done).await?;
+        }
+        self.empty_trash(Time::now() - collection.grace, done).await
+    }
+
+    /// Looks at every row, for garbage that left no note.
+    async fn scan(&self) -> Result<()> {
+        retry(|| async { Ok(self.catalog.write().await?.unexamine_all().await?) }).await?;
+        let mut after = None;
+        while let Some(last) = self.catalog.write().await?.scan_chunks(after).await? {
+            after = Some(last);
+        }
+        Ok(self.catalog.write().await?.set_scan_due(false).await?)
+    }
+
+    async fn delete_holders(&self) -> Result<()> {
+        let step = |after| async move {
+            let mut tx = self.catalog.begin().await?;
+            let last = tx.examine_holders(after).await?;
+            tx.commit().await?;
+            Ok(last)
+        };
+        let mut after = HolderId(0);
+        while let Some(last) = retry(|| step(after)).await? {
+            after = last;
+        }
+        Ok(())
+    }
+
+    /// Deleting a delta releases its base, so this follows chains to their ends.
+    async fn delete_chunks(&self, done: &mut Collected) -> Result<()> {
+        let step = || async {
+            let mut tx = self.catalog.begin().await?;
+            let released = tx.take_released().await?;
+            let deleted = tx.delete_unreferenced(&released).await?;
+            tx.commit().await?;
+            Ok((!released.is_empty()).then_some(deleted))
+        };
+        while let Some(deleted) = retry(step).await? {
+            done.chunks += deleted.len() as u64;
+            done.chunk_bytes += deleted.iter().map(|chunk| chunk.stored_size).sum::<u64>();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn trash_empty_packs(&self, only_staged: bool) -> Result<Vec<StoredObject>> {
+        let mut tx = self.catalog.begin().await?;
+        let trashed = tx.trash_empty_packs(only_staged).await?;
+        tx.commit().await?;
+        Ok(trashed)
     }
 
     /// A pack has its row before it is written, so an object that is listed and then has none will never have one.
     async fn sweep(&self, done: &mut Collected) -> Result<()> {
-        let mut listing = self.bucket.list().try_chunks(256).map_err(|error| error.1);
-        while let Some(objects) = listing.try_next().await? {
-            let mut conn = self.catalog.write().await?;
-            let known = conn.known_keys(&objects.iter().map(|object| &object.key).collect::<Vec<_>>()).await?;
-            let orphans: Vec<StoredObject> =
-                objects.into_iter().filter(|object| !known.contains(&object.key)).collect();
-            done.orphans += orphans.len() as u64;
-            if !done.dry_run {
-                conn.trash(&orphans).await?;
+        for kind in PackKind::ALL {
+            let mut listing = self.bucket.list(kind.folder()).try_chunks(256).map_err(|error| error.1);
+            while let Some(mut orphans) = listing.try_next().await? {
+                let mut conn = self.catalog.write().await?;
+                let known = conn.known_keys(&Vec::from_iter(orphans.iter().map(|object| &object.key))).await?;
+                orphans.retain(|object| !known.contains(&object.key));
+                done.orphans += orphans.len() as u64;
+                if !done.dry_run {
+                    conn.trash(&orphans, Time::now()).await?;
+                }
             }
         }
         Ok(())
     }
 
+    /// Whatever let go of a pack did so before the pack was trashed. So the batch is chosen first, then every change is
+    /// recorded, and then the head moves on, which tells any older database that it can no longer trust its rows.
     async fn empty_trash(&self, before: Time, done: &mut Collected) -> Result<()> {
+        const BATCH: i64 = 512;
         loop {
-            let expired = self.catalog.read().await?.expired_trash(before, 256).await?;
-            if expired.is_empty() {
+            let expired = self.catalog.read().await?.expired_trash(before, BATCH).await?;
+            self.record_all().await?;
+            if expired.iter().any(|object| object.size > 0) {
+                let head = self.current_head().await?;
+                let revision = self.catalog.write().await?.next_revision().await?;
+                self.advance(&head, revision, self.delete_trashed(&expired)).await?;
+            } else {
+                self.delete_trashed(&expired).await?;
+            }
+            done.count_deleted(&expired);
+            if expired.len() < BATCH as usize {
                 return Ok(());
             }
-            self.delete_trashed(&expired).await?;
-            done.objects += expired.len() as u64;
-            done.freed_bytes += expired.iter().map(|object| object.size).sum::<u64>();
         }
     }
 
-    /// Deletes the objects of packs that are in the trash, and then their rows.
-    pub(super) async fn delete_trashed(&self, packs: &[StoredObject]) -> Result<()> {
-        if packs.is_empty() {
+    /// Deletes objects that are in the trash, and then their rows.
+    pub(super) async fn delete_trashed(&self, objects: &[StoredObject]) -> Result<()> {
+        if objects.is_empty() {
             return Ok(());
         }
-        let keys: Vec<PackKey> = packs.iter().map(|pack| pack.key.clone()).collect();
-        let delete = |key: PackKey| async move { self.bucket.delete(&key).await };
-        stream::iter(keys).map(delete).buffer_unordered(8).try_collect::<()>().await?;
-        Ok(self.catalog.write().await?.forget_trash(packs).await?)
+        let keys: Vec<ObjectKey> = objects.iter().map(|object| object.key.clone()).collect();
+        let delete = |key: ObjectKey| async move { self.bucket.delete(&key).await };
+        stream::iter(keys.clone()).map(delete).buffer_unordered(8).try_collect::<()>().await?;
+        Ok(self.catalog.write().await?.forget_trash(&keys).await?)
     }
 }

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::io;
 
 use crate::catalog::CatalogError;
+use crate::manifest::PageError;
 use crate::records::{Digest, HolderId};
 
 pub type Result<T, E = ChunkError> = std::result::Result<T, E>;
@@ -22,6 +23,10 @@ pub enum ChunkError {
     Collected(HolderId),
     #[error("the work took longer than its lease and was collected; nothing was stored, so try again")]
     LeaseLost,
+    #[error("a newer release wrote this, in format {0}")]
+    Newer(u32),
+    #[error("the database is older than the object store, so nothing is collected; run `statehouse recover`")]
+    Behind,
     #[error("the disk of the object store is full")]
     Full,
     #[error("the object store failed: {0}")]
@@ -42,5 +47,14 @@ pub fn is_full(error: &(dyn Error + 'static)) -> bool {
 impl From<object_store::Error> for ChunkError {
     fn from(error: object_store::Error) -> Self {
         if is_full(&error) { Self::Full } else { Self::Bucket(error) }
+    }
+}
+
+impl From<PageError> for ChunkError {
+    fn from(error: PageError) -> Self {
+        match error {
+            PageError::Newer(format) => Self::Newer(format),
+            PageError::Invalid => Self::DamagedManifest,
+        }
     }
 }

@@ -46,7 +46,8 @@ impl Fetched {
     }
 
     fn is_whole(&self) -> bool {
-        self.0.values().all(|(location, bytes)| bytes.len() as u64 == location.stored_size)
+        let has_base = |location: &Location| location.base.is_none_or(|base| self.0.contains_key(&base));
+        self.0.values().all(|(location, bytes)| bytes.len() as u64 == location.stored_size && has_base(location))
     }
 }
 
@@ -55,14 +56,32 @@ impl ChunkStore {
         Ok(Arc::new(self.catalog.read().await?.locate(hashes).await?))
     }
 
-    /// Fetches chunks and their bases. If a pack has gone, its chunks may have moved, so they are looked up again.
+    /// Fetches chunks and their bases. A collection may have moved what is missing, so it is looked up again, until
+    /// that changes nothing.
     pub(super) async fn fetch(&self, hashes: &[Digest], locations: &Locations) -> Result<Fetched> {
-        let fetched = self.fetch_from(hashes, locations).await?;
-        if fetched.is_whole() {
-            Ok(fetched)
-        } else {
-            self.fetch_from(hashes, &self.locate(hashes.to_vec()).await?).await
+        let mut locations = locations.clone();
+        loop {
+            let fetched = self.fetch_from(hashes, &locations).await?;
+            if fetched.is_whole() {
+                return Ok(fetched);
+            }
+            let current = self.locate(hashes.to_vec()).await?;
+            if current == locations {
+                return Ok(fetched);
+            }
+            locations = current;
         }
+    }
+
+    /// The plain bytes of a few chunks, in order.
+    pub(super) async fn get(&self, hashes: Vec<Digest>, locations: &Locations) -> Result<Vec<Bytes>> {
+        let fetched = Arc::new(self.fetch(&hashes, locations).await?);
+        let shared = fetched.clone();
+        let decoded: Result<_> = cpu::run(move || hashes.into_iter().map(|hash| shared.decode(hash)).collect()).await;
+        if let Err(error) = &decoded {
+            self.mark_damaged(error, &fetched).await;
+        }
+        decoded
     }
 
     /// The plain bytes of whole chunks, in order.
@@ -72,10 +91,7 @@ impl ChunkStore {
         let read = move |batch: Vec<Digest>| {
             let store = store.clone();
             let locations = locations.clone();
-            cpu::spawn(async move {
-                let fetched = store.fetch(&batch, &locations).await?;
-                cpu::run(move || batch.into_iter().map(|hash| fetched.decode(hash)).collect::<Result<Vec<_>>>()).await
-            })
+            cpu::spawn(async move { store.get(batch, &locations).await })
         };
         let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
         Ok(batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed())

@@ -1,36 +1,49 @@
 //! The chunk store: puts, gets, collects and checks chunks. It alone knows packs, leases and the bucket.
 //!
-//! It guarantees three things. Bytes leave it only if they match their hash. A chunk has a row only once its pack is
-//! durable. And a chunk stays for as long as a holder references it, which foreign keys enforce.
+//! It guarantees four things. Bytes leave it only if they match their hash. A chunk has a row only once its pack is
+//! durable. A chunk stays for as long as a holder references it, which foreign keys enforce. And the bucket alone
+//! holds enough to rebuild every version whose record has been written.
 
 mod bucket;
 mod check;
 mod collect;
+mod compact;
 mod error;
 mod fetch;
+mod head;
+mod index;
 mod lease;
 mod manifests;
 mod pack;
 mod reader;
+mod records;
+mod recover;
+mod source;
+mod staging;
+mod upgrade;
 mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 pub use bucket::{Bucket, ensure_room};
 pub use check::Checked;
 pub use collect::{Collected, Collection};
 use error::Result;
 pub use error::{ChunkError, is_full};
+use futures_util::TryStreamExt;
 pub use lease::Lease;
 pub use pack::{Data, NewChunk, coalesced};
-pub use reader::{Decoded, Source, Task};
+pub use reader::{Decoded, Task};
+pub use recover::Recovered;
+pub use source::Source;
+pub use staging::{Pinned, Stager};
 use tokio::sync::Semaphore;
 pub use writer::Writer;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, ObjectKey, PackKind};
 use crate::cpu;
 
 #[derive(Clone)]
@@ -40,7 +53,7 @@ pub struct ChunkStore {
     spool: Arc<PathBuf>,
     /// How long a lease outlives the process that was renewing it.
     lease: Duration,
-    manifests: Arc<manifests::Cache>,
+    caches: Arc<manifests::Caches>,
     /// One for each pack being built. It bounds the memory of all writers together.
     pack_slots: Arc<Semaphore>,
 }
@@ -49,11 +62,11 @@ impl ChunkStore {
     /// Pairs a database with a bucket. Each refuses any other afterwards: a collection run on a mismatched pair would
     /// take every pack for garbage.
     pub async fn open(catalog: Catalog, bucket: Bucket, spool: PathBuf, lease: Duration) -> anyhow::Result<Self> {
-        let instance = catalog.write().await?.instance().await?;
+        let instance = catalog.write().await?.ensure_instance().await?;
         match bucket.instance().await.context("cannot read the object store")? {
             Some(id) if id == instance.id => {}
             Some(id) => bail!(
-                "the object store belongs to another database (instance {id}, not {}); check --database-url, --store-url and --data-dir",
+                "the object store belongs to another database (instance {id}, not {}); check --database-url, --store-url and --data-dir. If that database is lost, run `statehouse recover`",
                 instance.id
             ),
             None if instance.paired => bail!(
@@ -63,22 +76,39 @@ impl ChunkStore {
             None => bucket.set_instance(&instance.id).await.context("cannot write to the object store")?,
         }
         if !instance.paired {
-            catalog.write().await?.mark_paired().await?;
+            catalog.write().await?.pair(&instance.id).await?;
         }
-        manifests::record_digests(&catalog).await?;
-        Ok(Self {
+        upgrade::record_digests(&catalog).await?;
+        let store = Self {
             catalog,
             bucket,
             spool: Arc::new(spool),
             lease,
-            manifests: Arc::new(manifests::cache()?),
+            caches: Arc::new(manifests::Caches::new()?),
             pack_slots: Arc::new(Semaphore::new((cpu::threads() + 2).min(32))),
-        })
+        };
+        store.head().await?;
+        Ok(store)
+    }
+
+    /// Pairs a new database with a bucket that has lost its own.
+    pub async fn adopt(catalog: &Catalog, bucket: &Bucket) -> anyhow::Result<()> {
+        let id = bucket.instance().await.context("cannot read the object store")?;
+        let id = id.context("there is no registry in the object store; check --store-url and --data-dir")?;
+        if catalog.write().await?.ensure_instance().await?.paired {
+            return Ok(());
+        }
+        let has_any = |folder| async move { bucket.list(folder).try_next().await.map(|first| first.is_some()) };
+        ensure!(
+            has_any(ObjectKey::RECORDS).await? || !has_any(PackKind::Data.folder()).await?,
+            "the object store has packs but no records, as one in format 1 has; restore the database from a backup"
+        );
+        Ok(catalog.write().await?.pair(&id).await?)
     }
 
     /// Tests the database and the bucket.
     pub async fn ready(&self) -> Result<()> {
-        self.catalog.read().await?.ping().await?;
+        self.catalog.read().await?.instance().await?;
         match self.bucket.instance().await? {
             Some(_) => Ok(()),
             None => Err(std::io::Error::other("the object store has lost its instance id").into()),

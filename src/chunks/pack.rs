@@ -9,12 +9,12 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::fetch::Fetched;
 use super::lease::retry;
-use super::{ChunkStore, Result};
-use crate::catalog::{Location, PackKey};
-use crate::codec;
+use super::{ChunkStore, Result, index};
+use crate::catalog::{Location, ObjectKey, PackKind};
+use crate::codec::{self, Encoded};
 use crate::cpu;
 use crate::manifest::Spooled;
-use crate::records::{Digest, HolderId};
+use crate::records::{Digest, HolderId, Time};
 use crate::tensor::{BLOCK, Dtype};
 
 /// The most deltas between a chunk and one that stands alone.
@@ -26,6 +26,13 @@ pub struct NewChunk {
     /// The chunk in the same place in the parent.
     pub base: Option<Digest>,
     pub data: Data,
+}
+
+impl NewChunk {
+    /// Bytes that are not a tensor's.
+    pub(super) fn plain(hash: Digest, bytes: Bytes) -> Self {
+        Self { hash, dtype: None, base: None, data: Data::Memory(bytes) }
+    }
 }
 
 pub enum Data {
@@ -54,8 +61,10 @@ impl Data {
 
 /// A durable object whose chunks have no rows yet, so that nothing else can depend on it.
 pub(super) struct Pack {
-    pub key: PackKey,
+    pub key: ObjectKey,
     pub chunks: Vec<Location>,
+    /// The packs of the damaged chunks that it replaces.
+    pub repairs: Vec<ObjectKey>,
 }
 
 pub(super) struct Written {
@@ -66,7 +75,12 @@ pub(super) struct Written {
 
 impl ChunkStore {
     /// Writes those of the chunks that are not stored already, if there are any.
-    pub(super) async fn write_pack(&self, writer: HolderId, mut chunks: Vec<NewChunk>) -> Result<Written> {
+    pub(super) async fn write_pack(
+        &self,
+        writer: HolderId,
+        kind: PackKind,
+        mut chunks: Vec<NewChunk>,
+    ) -> Result<Written> {
         let locations =
             self.locate(chunks.iter().flat_map(|chunk| chunk.base.into_iter().chain([chunk.hash])).collect()).await?;
         for chunk in &mut chunks {
@@ -93,19 +107,13 @@ impl ChunkStore {
         };
         let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
         let encoded: Vec<Vec<_>> = stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
-        let (mut chunks, payload): (Vec<Location>, Vec<Bytes>) = encoded.into_iter().flatten().unzip();
-        let key = self.put_pack(writer, payload).await?;
-        let mut start = 0;
-        for chunk in &mut chunks {
-            chunk.pack = key.clone();
-            chunk.start = start;
-            start += chunk.stored_size;
-        }
-        Ok(Written { claimed, pack: Some(Pack { key, chunks }) })
+        let pack = self.put_pack(writer, kind, encoded.into_iter().flatten().collect()).await?;
+        let repairs = pack.chunks.iter().filter_map(|chunk| Some(locations.get(&chunk.hash)?.pack.clone())).collect();
+        Ok(Written { claimed, pack: Some(Pack { repairs, ..pack }) })
     }
 
     /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.
-    pub async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>, any: bool) -> Result<HashSet<Digest>> {
+    pub(super) async fn claim(&self, holder: HolderId, hashes: BTreeSet<Digest>, any: bool) -> Result<HashSet<Digest>> {
         if hashes.is_empty() {
             return Ok(HashSet::new());
         }
@@ -119,12 +127,27 @@ impl ChunkStore {
         .await
     }
 
-    /// Records and writes an object of encoded chunks, and gives its key.
-    pub(super) async fn put_pack(&self, writer: HolderId, chunks: Vec<Bytes>) -> Result<PackKey> {
-        let size = chunks.iter().map(|chunk| chunk.len() as u64).sum();
-        let key = retry(|| async { Ok(self.catalog.write().await?.new_pack(writer, size).await?) }).await?;
-        self.bucket.put(&key, coalesced(chunks)).await?;
-        Ok(key)
+    /// Records and writes an object of encoded chunks, and says where each of them now lies.
+    pub(super) async fn put_pack(
+        &self,
+        writer: HolderId,
+        kind: PackKind,
+        encoded: Vec<(Location, Bytes)>,
+    ) -> Result<Pack> {
+        let key = ObjectKey::new_pack(kind);
+        let (mut chunks, mut payload): (Vec<Location>, Vec<Bytes>) = encoded.into_iter().unzip();
+        let mut start = 0;
+        for chunk in &mut chunks {
+            chunk.pack = key.clone();
+            chunk.start = start;
+            start += chunk.stored_size;
+        }
+        payload.push(index::encode(&key, &chunks, Time::now()));
+        let size = payload.iter().map(|bytes| bytes.len() as u64).sum();
+        self.bucket.ensure_room(size)?;
+        retry(|| async { Ok(self.catalog.write().await?.new_pack(writer, &key, size).await?) }).await?;
+        self.bucket.put(&key, coalesced(payload)).await?;
+        Ok(Pack { key, chunks, repairs: Vec::new() })
     }
 }
 
@@ -133,18 +156,23 @@ fn encode(chunk: &NewChunk, bases: &Fetched) -> Result<(Location, Bytes)> {
     // A base that cannot be read is no reason to fail.
     let base = chunk.base.and_then(|hash| Some((&bases.0.get(&hash)?.0, bases.decode(hash).ok()?)));
     let encoded = codec::encode(&plain, chunk.dtype, base.as_ref().map(|(_, bytes)| &**bytes))?;
-    let base = base.map(|(location, _)| location).filter(|_| encoded.is_delta);
+    Ok(placed(chunk.hash, plain.len() as u64, base.map(|(location, _)| location), encoded))
+}
+
+/// An encoded chunk that is ready for a pack.
+pub(super) fn placed(hash: Digest, size: u64, base: Option<&Location>, encoded: Encoded) -> (Location, Bytes) {
+    let base = base.filter(|_| encoded.is_delta);
     let location = Location {
-        hash: chunk.hash,
-        size: plain.len() as u64,
-        pack: PackKey::default(),
+        hash,
+        size,
+        pack: ObjectKey::default(),
         start: 0,
         stored_size: encoded.bytes.len() as u64,
         base: base.map(|base| base.hash),
         depth: base.map_or(0, |base| base.depth + 1),
         damaged: false,
     };
-    Ok((location, encoded.bytes))
+    (location, encoded.bytes)
 }
 
 /// Joins runs of small buffers, so that each is not a write of its own.

@@ -2,7 +2,8 @@
 //!
 //! Until that last step no other writer can see them, so a writer that gives up can delete its packs at once.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -11,12 +12,14 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use super::lease::retry;
 use super::pack::{Data, NewChunk, Pack, Written};
 use super::{ChunkError, ChunkStore, Result};
-use crate::catalog::PackKey;
+use crate::catalog::{ObjectKey, PackKind};
 use crate::cpu;
+use crate::manifest::{Manifest, Pages};
 use crate::records::{Digest, HolderId};
 use crate::tensor::BLOCK;
 
-/// The plain bytes that go into one pack. It is built in memory and written in one request.
+/// The plain bytes that go into one pack. It is built in memory and written in one request, so its size
+/// bounds the memory of a publish.
 const PACK_BYTES: u64 = 16 * BLOCK;
 const PACK_CHUNKS: usize = 8192;
 /// About how many chunks one transaction records. Hashes fall all over an index, so each one rewrites much of it.
@@ -25,6 +28,8 @@ const SEAL_CHUNKS: u64 = 1 << 16;
 pub struct Writer {
     store: ChunkStore,
     holder: HolderId,
+    /// Of the pack that the waiting chunks are for.
+    kind: PackKind,
     given: HashSet<Digest>,
     waiting: Vec<NewChunk>,
     waiting_bytes: u64,
@@ -36,9 +41,14 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(store: &ChunkStore, holder: HolderId) -> Self {
+        Self::of_kind(store, holder, PackKind::Data)
+    }
+
+    pub(super) fn of_kind(store: &ChunkStore, holder: HolderId, kind: PackKind) -> Self {
         Self {
             store: store.clone(),
             holder,
+            kind,
             given: HashSet::new(),
             waiting: Vec::new(),
             waiting_bytes: 0,
@@ -64,15 +74,29 @@ impl Writer {
         Ok(())
     }
 
+    /// Takes chunks that are stored already, even if they are damaged.
+    pub async fn share(&mut self, hashes: BTreeSet<Digest>) -> Result<()> {
+        let claimed = self.store.claim(self.holder, hashes.clone(), true).await?;
+        if let Some(&missing) = hashes.iter().find(|hash| !claimed.contains(hash)) {
+            return Err(ChunkError::Damaged(missing));
+        }
+        self.note(Written { claimed, pack: None });
+        Ok(())
+    }
+
     async fn start_pack(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
         let store = self.store.clone();
         let holder = self.holder;
+        let kind = self.kind;
         let slot = store.pack_slots.clone().acquire_owned().await.expect("the semaphore is never closed");
         let chunks = std::mem::take(&mut self.waiting);
         self.waiting_bytes = 0;
         self.running.push(Box::pin(cpu::spawn(async move {
             let _slot = slot;
-            store.write_pack(holder, chunks).await
+            store.write_pack(holder, kind, chunks).await
         })));
     }
 
@@ -85,23 +109,24 @@ impl Writer {
 
     /// Makes every chunk so far durable, recorded, and referenced by the holder.
     pub async fn seal(&mut self) -> Result<()> {
-        if !self.waiting.is_empty() {
-            self.start_pack().await;
-        }
+        self.start_pack().await;
         while let Some(written) = self.running.next().await {
             self.note(written?);
         }
         let catalog = &self.store.catalog;
         let holder = self.holder;
         for packs in cpu::batches(&self.unsealed, SEAL_CHUNKS, |pack| pack.chunks.len() as u64) {
-            let keys: Vec<&PackKey> = packs.iter().map(|pack| &pack.key).collect();
+            let keys: Vec<&ObjectKey> = packs.iter().map(|pack| &pack.key).collect();
             let chunks: Vec<_> = packs.iter().flat_map(|pack| &pack.chunks).collect();
+            let repairs: Vec<&ObjectKey> = packs.iter().flat_map(|pack| &pack.repairs).collect();
             retry(|| async {
                 let mut tx = catalog.begin().await?;
                 if !tx.seal_packs(holder, &keys).await? {
                     return Err(ChunkError::LeaseLost);
                 }
-                tx.add_chunks(holder, chunks.clone()).await?;
+                let taken = tx.add_chunks(holder, chunks.clone()).await?;
+                tx.mark_packs_examined(&keys, taken == chunks.len() as u64).await?;
+                tx.mark_packs_examined(&repairs, false).await?;
                 Ok(tx.commit().await?)
             })
             .await?;
@@ -111,19 +136,28 @@ impl Writer {
         Ok(())
     }
 
-    /// Seals, and lets go of all that is not `needed`: the bases of deltas, which those now keep alive, and chunks of
-    /// a wrong forecast. Returns how many bytes the needed chunks added to the store.
-    pub async fn finish(&mut self, needed: impl Iterator<Item = Digest>) -> Result<u64> {
+    /// Stores the manifest of what has been added, and seals. Lets go of all that the manifest does not name: the bases
+    /// of deltas, which those now keep alive, and chunks of a wrong forecast.
+    ///
+    /// Returns how many bytes the manifest's chunks added to the store.
+    pub async fn finish(&mut self, manifest: &Arc<Manifest>) -> Result<u64> {
+        let shared = manifest.clone();
+        let pages = cpu::run(move || shared.pages());
+        self.start_pack().await;
+        let Pages { root, all } = pages.await?;
+        let mut needed: HashSet<Digest> = manifest.chunks().collect();
+        self.kind = PackKind::Manifests;
+        for (hash, page) in &all {
+            self.add(NewChunk::plain(*hash, page.clone())).await?;
+        }
         self.seal().await?;
-        let mut added = 0;
-        for hash in needed.collect::<HashSet<_>>() {
-            added += self.held.remove(&hash).expect("every chunk that is needed has been added");
-        }
-        if !self.held.is_empty() {
-            let mut tx = self.store.catalog.begin().await?;
-            tx.release_chunks(self.holder, self.held.drain().map(|(hash, _)| hash).collect()).await?;
-            tx.commit().await?;
-        }
+        let added = needed.iter().map(|hash| self.held.get(hash).expect("every chunk has been added")).sum();
+        needed.extend(all.into_iter().map(|(hash, _)| hash));
+        let unneeded = self.held.keys().copied().filter(|hash| !needed.contains(hash)).collect();
+        let mut tx = self.store.catalog.begin().await?;
+        tx.release_chunks(self.holder, unneeded).await?;
+        tx.set_manifest_digest(self.holder, root).await?;
+        tx.commit().await?;
         Ok(added)
     }
 
@@ -136,10 +170,12 @@ impl Writer {
             // The catalog decides which are unsealed, because a commit that seemed to fail may have happened.
             let delete = async {
                 let mut tx = self.store.catalog.begin().await?;
-                let keys: Vec<&PackKey> = packs.iter().map(|pack| &pack.key).collect();
+                let keys: Vec<&ObjectKey> = packs.iter().map(|pack| &pack.key).collect();
                 let unsealed = tx.trash_unsealed_packs(self.holder, &keys).await?;
+                // A recovery may be taking them back out of the trash.
+                let may_delete = !tx.instance().await?.behind;
                 tx.commit().await?;
-                self.store.delete_trashed(&unsealed).await
+                if may_delete { self.store.delete_trashed(&unsealed).await } else { Ok(()) }
             };
             if let Err(error) = delete.await {
                 return tracing::warn!(%error, "unused packs were left to the collector");

@@ -1,4 +1,4 @@
-//! `gc`, `fsck` and `token`: commands that work on the database and the store, beside any running servers.
+//! `gc`, `fsck`, `recover` and `token`: commands that work on the database and the store, beside any running servers.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Gc {
     /// Report what would go, and change nothing
     #[arg(long, env = "STATEHOUSE_DRY_RUN")]
     dry_run: bool,
-    /// Also list the store, for objects that the database does not know
+    /// Also scan every row, and list the store for objects that the database does not know
     #[arg(long, env = "STATEHOUSE_SWEEP")]
     sweep: bool,
     #[command(flatten)]
@@ -33,8 +33,8 @@ pub struct Gc {
 impl Gc {
     pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
         let Self { grace, dry_run, sweep, storage } = self;
-        let collected =
-            storage.open_existing().await?.maintain.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
+        let maintain = storage.open_existing().await?.maintain;
+        let collected = maintain.collect(&Collection { grace, dry_run, sweep }, ACTOR).await?;
         if as_json {
             output::json(&json!(collected))?;
             return Ok(());
@@ -69,6 +69,38 @@ pub async fn fsck(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
         })?;
     }
     Ok(if checked.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub async fn recover(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
+    let recovered = storage.open_to_recover().await?.maintain.recover().await?;
+    let code = if recovered.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    if as_json {
+        output::json(&json!(recovered))?;
+        return Ok(code);
+    }
+    output::text(&format!("found {} versions in {} packs", recovered.versions, recovered.packs))?;
+    output::text(&format!(
+        "restored {} versions, {} aliases and {} chunks",
+        recovered.restored_versions, recovered.restored_aliases, recovered.restored_chunks
+    ))?;
+    for (label, names, remedy) in [
+        ("deleted", recovered.deleted_versions, "as the bucket records"),
+        ("damaged", recovered.damaged_versions, "publish its file again to repair it"),
+        ("unset", recovered.lost_aliases, "its version does not exist"),
+        (
+            "no index",
+            recovered.unindexed_packs,
+            "only a backup of the database can use it, so do not sweep before deciding",
+        ),
+        (
+            "unreadable",
+            recovered.damaged_records,
+            "nothing is collected until it is restored or deleted, and this is run again",
+        ),
+    ] {
+        names.iter().try_for_each(|name| output::text(&format!("{label}: {name}; {remedy}")))?;
+    }
+    Ok(code)
 }
 
 #[derive(clap::Args)]

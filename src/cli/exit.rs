@@ -13,7 +13,7 @@ use crate::server::api::{Problem, problem_of};
 pub const EXIT_CODES: &str = "\
 Exit codes:
   0  done
-  1  a local failure, such as a file that cannot be read; also damage found by fsck
+  1  a local failure, such as a file that cannot be read; also damage found by fsck or recover
   2  the command line is wrong
   3  refused: the checkpoint, a cast, a gate or a parameter
   4  no such model, version or file in the registry

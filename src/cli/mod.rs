@@ -70,6 +70,8 @@ enum Command {
     Gc(admin::Gc),
     /// Verify every stored chunk; exits with 1 on damage
     Fsck(storage::Storage),
+    /// Rebuild or complete the database from the object store; exits with 1 on damage
+    Recover(storage::Storage),
     /// Create, list and revoke tokens
     Token(admin::Tokens),
     /// Check the torch back end against the native one, and time both
@@ -137,6 +139,7 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Convert(convert) => convert.run(cli.json).await?,
         Command::Gc(gc) => gc.run(cli.json).await?,
         Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
+        Command::Recover(storage) => return admin::recover(storage, cli.json).await,
         Command::Token(tokens) => tokens.run(cli.json).await?,
         Command::CheckDevice(check) => check.run(cli.json)?,
         Command::Openapi => output::raw(format!("{:#}\n", crate::server::api::openapi()).as_bytes())?,

@@ -21,6 +21,7 @@ use crate::formats::write::Format;
 use crate::formats::{Region, limits};
 use crate::manifest::{Download, Inspection, Output, Plan, Reading, Selected, inspect};
 use crate::tensor::BLOCK;
+use crate::tensor::Run;
 
 #[derive(clap::Args)]
 struct Input {
@@ -142,7 +143,13 @@ async fn render(plan: &Plan, regions: &Arc<[Region]>, mut sink: impl FnMut(&[u8]
     let produce = move |output: Output| -> io::Result<Bytes> {
         let values = match &output {
             Output::Literal(_) => Vec::new(),
-            Output::Values { view, elements, .. } => view.read(&regions[view.storage as usize], elements.clone())?,
+            Output::Values { layout, elements, .. } => {
+                let read = |run: &Run| {
+                    let view = layout.view(run.view);
+                    view.read(&regions[view.storage as usize], run.elements.clone())
+                };
+                layout.read(elements.clone(), read)?
+            }
         };
         Ok(output.render(values.into()))
     };

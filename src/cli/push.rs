@@ -1,29 +1,39 @@
-//! `push`: publishes files.
+//! `push`: publishes files, or adds them to a draft.
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use reqwest::StatusCode;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::flags::{Remote, labelled, size};
 use super::{describe, output};
+use crate::client::draft::RemoteDraft;
 use crate::client::push::{Publisher, Transfer};
-use crate::client::{add_labels, files};
-use crate::records::{Label, ModelName, Version, random_id};
+use crate::client::{Failure, add_labels, files, progress};
+use crate::formats::{Upload, UploadedFile, limits};
+use crate::records::{DraftKey, Label, ModelName, Version, random_id};
 use crate::registry::Options;
 
 /// Each file takes about 110 bytes of the publish's address, which may have 64 KiB.
 const MAX_FILES: usize = 500;
 
 #[derive(clap::Args)]
+#[command(allow_missing_positional = true)]
 pub struct Push {
     /// A checkpoint with its shards and side files, or the folder that holds them
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required_unless_present = "publish", value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The model to add a version to; the first push creates it
     model: ModelName,
+    /// Add the files to this draft, which other machines may be filling too, instead of publishing them
+    #[arg(long, env = "STATEHOUSE_DRAFT", value_name = "KEY")]
+    draft: Option<DraftKey>,
+    /// Then publish the draft; with this, no file need be given
+    #[arg(long, env = "STATEHOUSE_PUBLISH", requires = "draft")]
+    publish: bool,
     /// A tag to set, such as `commit=3f2a91c`. Repeats
     #[arg(long, env = "STATEHOUSE_TAG", value_name = "NAME=VALUE", value_parser = labelled::<String>)]
     tag: Vec<(Label, String)>,
@@ -57,21 +67,63 @@ fn default_state_dir() -> Option<PathBuf> {
 
 impl Push {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let Self { files, model, tag, metric, options, idempotency_key, resume_above, state_dir, remote } = self;
+        let Self {
+            files,
+            model,
+            draft,
+            publish,
+            tag,
+            metric,
+            options,
+            idempotency_key,
+            resume_above,
+            state_dir,
+            remote,
+        } = self;
         options.check()?;
+        if draft.is_some() && options.dry_run && !files.is_empty() {
+            bail!(Failure::usage("--dry-run stores nothing, so it cannot add files to a draft; add them first"));
+        }
         let client = remote.client()?;
-        let upload = files::open(&files, MAX_FILES).await?;
+        let upload = match &files[..] {
+            [] if publish => Upload { files: Vec::new() },
+            files => files::open(files, if draft.is_some() { limits::FILES } else { MAX_FILES }).await?,
+        };
         let mut url = client.url(&["models", model.as_str(), "versions"]);
-        url.set_query(Some(&serde_html_form::to_string(&options)?));
+        let query = serde_html_form::to_string(&options)?;
+        url.set_query(Some(&query));
         add_labels(&mut url, "tag", &tag);
         add_labels(&mut url, "metric", &metric);
         let publisher = Publisher { client: &client, url, key: idempotency_key.unwrap_or_else(random_id) };
         let transfer = Transfer { resume_above, state: state_dir.or_else(default_state_dir) };
-        let (status, answer) = publisher.push(&model, &upload, &transfer).await?;
+        let (status, answer) = match draft.as_ref().map(|key| RemoteDraft { client: &client, model: &model, key }) {
+            None => publisher.push(&model, &upload, &transfer).await?,
+            Some(draft) if publish => publisher.push_draft(&draft, &upload, &transfer).await?,
+            Some(draft) => {
+                if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())? {
+                    progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
+                }
+                draft.add(&upload, &transfer).await?;
+                return Ok(report_added(&draft, &upload, as_json)?);
+            }
+        };
         let version = Version::deserialize(&answer).map_err(|error| client.unexpected(error))?;
         output::warn(&version.summary.warnings);
         Ok(if as_json { output::json(&answer) } else { output::text(&outcome(status, &version)) }?)
     }
+}
+
+fn report_added(draft: &RemoteDraft, upload: &Upload, as_json: bool) -> std::io::Result<()> {
+    let RemoteDraft { model, key, .. } = draft;
+    if as_json {
+        let files = Vec::from_iter(upload.files.iter().map(UploadedFile::info));
+        return output::json(&json!({"model": model, "key": key, "files": files}));
+    }
+    let what = match &upload.files[..] {
+        [only] => only.name.clone(),
+        files => format!("{} files", files.len()),
+    };
+    output::text(&format!("added {what} ({}) to draft {key} of {model}", ByteSize(upload.size())))
 }
 
 fn outcome(status: StatusCode, version: &Version) -> String {

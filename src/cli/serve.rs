@@ -64,7 +64,7 @@ pub struct Serve {
     /// How long collected packs are kept, for running downloads and restored backups
     #[arg(long, env = "STATEHOUSE_GC_GRACE", default_value = "24h", value_parser = duration)]
     gc_grace: Duration,
-    /// How long a resumable upload lasts after its last byte
+    /// How long a resumable upload or a draft lasts after its last byte
     #[arg(long, env = "STATEHOUSE_UPLOAD_EXPIRY", default_value = "24h", value_parser = duration)]
     upload_expiry: Duration,
     /// Weights larger than this are served under /hf as shards of about this size
@@ -128,6 +128,7 @@ impl Serve {
         if self.auth && registry.access.tokens().await?.is_empty() {
             tracing::warn!("there is no token yet; make one with `statehouse token create --scope admin`");
         }
+        let _recorder = cpu::spawn(record_continually(registry.clone()));
         let _collector = cpu::spawn(collect_periodically(registry.clone(), self.gc_interval, self.gc_grace));
         let service = TowerToHyperService::new(router(App {
             spool: Spool::new(
@@ -194,6 +195,7 @@ impl Work {
         let registry = self.storage.open(Duration::ZERO).await?;
         let stop = on_signal()?;
         let work = jobs::work(registry.derive.clone(), backend.clone(), false, stop.clone());
+        let _recorder = cpu::spawn(record_continually(registry.clone()));
         let worker = cpu::spawn(stopping(work, stop.clone()));
         stop.cancelled().await;
         self.wind_down(&registry, worker).await?;
@@ -205,6 +207,7 @@ impl Work {
         tracing::info!("shutting down");
         let finish = async {
             work.await;
+            tokio::time::timeout(Duration::from_secs(5), registry.maintain.catch_up()).await.ok();
             tokio::time::timeout(Duration::from_secs(5), registry.maintain.close()).await.ok();
         };
         if !matches!(
@@ -248,5 +251,15 @@ async fn collect_periodically(registry: Registry, interval: Duration, grace: Dur
             }
             Err(error) => tracing::warn!(%error, "a collection failed"),
         }
+    }
+}
+
+async fn record_continually(registry: Registry) {
+    loop {
+        let outcome = registry.maintain.catch_up().await;
+        if let Err(error) = &outcome {
+            tracing::warn!(%error, "the object store lacks some changes so far");
+        }
+        tokio::time::sleep(Duration::from_secs(if outcome.is_ok() { 1 } else { 5 })).await;
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 
 use super::flags::duration;
 use crate::catalog::Catalog;
-use crate::chunks::Bucket;
+use crate::chunks::{Bucket, ChunkStore};
 use crate::registry::{Registry, Settings};
 
 #[derive(clap::Args)]
@@ -35,11 +35,11 @@ impl Storage {
         self.data_dir.join("spool")
     }
 
-    pub async fn open(&self, job_wait: Duration) -> anyhow::Result<Registry> {
+    async fn connect(&self) -> anyhow::Result<(Catalog, Bucket)> {
         ensure!(self.lease >= Duration::from_secs(1), "--lease must be at least a second");
         std::fs::create_dir_all(&self.data_dir)
             .with_context(|| format!("cannot create {}", self.data_dir.display()))?;
-        let store = match &self.store_url {
+        let bucket = match &self.store_url {
             Some(url) => Bucket::open(&url.parse().context("--store-url is not a URL")?, self.ambient_credentials)?,
             None => Bucket::local(&self.data_dir.join("objects"))?,
         };
@@ -55,7 +55,25 @@ impl Storage {
                 Catalog::sqlite(&self.data_dir.join("catalog.db")).await.context("cannot open the embedded database")?
             }
         };
-        Registry::open(catalog, store, Settings { spool: self.spool(), lease: self.lease, job_wait }).await
+        Ok((catalog, bucket))
+    }
+
+    fn settings(&self, job_wait: Duration) -> Settings {
+        Settings { spool: self.spool(), lease: self.lease, job_wait }
+    }
+
+    pub async fn open(&self, job_wait: Duration) -> anyhow::Result<Registry> {
+        let (catalog, bucket) = self.connect().await?;
+        Registry::open(catalog, bucket, self.settings(job_wait)).await
+    }
+
+    /// The database may be new, but the objects must be there.
+    pub async fn open_to_recover(&self) -> anyhow::Result<Registry> {
+        let exists = self.store_url.is_some() || self.data_dir.join("objects").exists();
+        ensure!(exists, "there is no registry in {}; set --data-dir or --store-url", self.data_dir.display());
+        let (catalog, bucket) = self.connect().await?;
+        ChunkStore::adopt(&catalog, &bucket).await?;
+        Registry::open(catalog, bucket, self.settings(Duration::ZERO)).await
     }
 
     /// For commands that make no sense on a new registry, which a mistyped folder would otherwise create.

@@ -1,5 +1,6 @@
 //! A client of the registry: its address and token, its problems as failures, and when to try again.
 
+pub mod draft;
 mod failure;
 pub mod files;
 pub mod progress;

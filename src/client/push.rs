@@ -9,6 +9,7 @@ use reqwest::header::CONTENT_LENGTH;
 use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
+use super::draft::RemoteDraft;
 use super::resume::{Resumable, gone, with_body};
 use super::{Client, Failure, progress};
 use crate::formats::{ReadError, Upload};
@@ -52,6 +53,22 @@ impl Publisher<'_> {
             }
         }
         Ok(outcome?)
+    }
+
+    /// Adds the files, if there are any, and publishes all that the draft then has.
+    pub async fn push_draft(
+        &self,
+        draft: &RemoteDraft<'_>,
+        upload: &Upload,
+        transfer: &Transfer,
+    ) -> Result<(StatusCode, Value)> {
+        self.rehearse().await?;
+        draft.add(upload, transfer).await?;
+        let mut url = draft.url(["publish"]);
+        url.set_query(self.url.query());
+        let bar = progress::waiting("publishing");
+        let attempt = async || self.publish(self.client.request(Method::POST, &url).header(CONTENT_LENGTH, 0)).await;
+        self.client.retrying(&bar, attempt).await
     }
 
     /// Publishes no bytes, so that a wrong token, parameter or parent is refused before any is sent.

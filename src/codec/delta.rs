@@ -78,6 +78,14 @@ fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
     word << (32 - 8 * WIDTH)
 }
 
+/// The element types whose deltas start as this one does.
+pub fn elements(delta: &[u8]) -> impl Iterator<Item = Dtype> {
+    Dtype::ALL.iter().copied().filter(|&dtype| {
+        let Mapping { width, signed, shift, .. } = Mapping::of(dtype);
+        dtype == dtype.component() && delta.starts_with(&[width, signed, shift])
+    })
+}
+
 /// Appends the delta and returns true, unless it would be over `budget` bytes.
 ///
 /// `plain` and `base` must be equally long, in whole elements. After `false`, the caller must discard the output.

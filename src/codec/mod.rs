@@ -2,12 +2,14 @@
 
 mod code_tree;
 mod delta;
+mod json;
 mod partition;
 mod planes;
 
 use std::io;
 
 use bytes::Bytes;
+pub use json::{compress_json, decompress_json};
 
 use self::planes::Effort;
 use crate::cpu::Buffer;
@@ -63,6 +65,14 @@ pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Re
         return Err(invalid());
     }
     Ok(Encoded { is_delta: out[0] == DELTA, bytes: out.into() })
+}
+
+/// Encodes a chunk anew, against another base or none. Its element type is not stored, so each that could have given
+/// its present delta is tried.
+pub fn recode(delta: &[u8], plain: &[u8], base: Option<&[u8]>) -> io::Result<Encoded> {
+    let [DELTA, delta @ ..] = delta else { return Err(invalid()) };
+    let attempts = delta::elements(delta).map(|element| encode(plain, Some(element), base));
+    attempts.collect::<io::Result<Vec<_>>>()?.into_iter().min_by_key(|encoded| encoded.bytes.len()).ok_or_else(invalid)
 }
 
 /// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.

@@ -49,6 +49,11 @@ impl<'a> Globs<'a> {
     }
 }
 
+/// What every name that a glob matches starts with.
+pub fn literal_start(glob: &str) -> &str {
+    bare(glob).split(['*', '?', '[', '{', '\\']).next().unwrap_or_default()
+}
+
 /// TensorFlow users write a variable's name with or without its `:0`.
 fn bare(name: &str) -> &str {
     name.strip_suffix(":0").unwrap_or(name)

@@ -12,7 +12,7 @@ mod torch;
 
 pub use backend::{Backend, BackendChoice, DeviceChoice};
 pub use cast::{Block, CastPlan, Conversion, Loss, Subject, convert, overflows, verify};
-pub use globs::Globs;
+pub use globs::{Globs, literal_start};
 
 use crate::records::quoted;
 use crate::tensor::Dtype;

@@ -7,7 +7,7 @@ use super::error::{ReadError, Result, within};
 use super::reading::Reading;
 use super::shards::{self, Numbered};
 use super::{Checkpoint, Region, Scratch, limits, parts, tensorflow};
-use crate::records::Digest;
+use crate::records::{Digest, FileInfo};
 
 /// Only its name can say that a file in an unknown format holds weights.
 const WEIGHTS_EXTENSIONS: [&str; 11] = [
@@ -76,6 +76,12 @@ impl Save {
             }
             _ => self.container.is_some() || self.files.len() > 1,
         }
+    }
+}
+
+impl UploadedFile {
+    pub fn info(&self) -> FileInfo {
+        FileInfo { name: self.name.clone(), size: self.region.len(), sha256: self.sha256 }
     }
 }
 

@@ -16,13 +16,14 @@ pub struct Bases {
 /// Every name by which a storage can be known, best first: its weight's name, its path in the checkpoint, its
 /// weight's name without the first segment (a task model wraps its base), and its place in a side file.
 fn names(manifest: &Manifest) -> Vec<(String, u32, Option<&View>)> {
-    let weights = manifest.dense().map(|(name, _, tensor)| (format!("w:{name}"), &tensor.view));
+    let weights = manifest.dense().filter_map(|(name, _, tensor)| Some((format!("w:{name}"), tensor.layout.whole()?)));
     let entries = manifest
         .entries
         .iter()
-        .filter_map(|(path, item)| Some((format!("p:{}", path.join(".")), &manifest.tensor(*item)?.view)));
-    let inner =
-        manifest.dense().filter_map(|(name, _, tensor)| Some((format!("w:{}", name.split_once('.')?.1), &tensor.view)));
+        .filter_map(|(path, item)| Some((format!("p:{}", path.join(".")), manifest.tensor(*item)?.layout.whole()?)));
+    let inner = manifest
+        .dense()
+        .filter_map(|(name, _, tensor)| Some((format!("w:{}", name.split_once('.')?.1), tensor.layout.whole()?)));
     let tensors = weights.chain(entries).chain(inner).map(|(name, view)| (name, view.storage, Some(view)));
     let side = manifest.files.iter().filter(|file| file.side).flat_map(|file| {
         file.extents.iter().enumerate().map(move |(index, extent)| (format!("f:{index}:{}", file.name), extent.0, None))

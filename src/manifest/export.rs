@@ -13,7 +13,7 @@ use super::{File, Item, Manifest};
 use crate::convert::{Conversion, convert};
 use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
 use crate::records::{Digest, Recipe, Warning};
-use crate::tensor::{Opaque, View};
+use crate::tensor::{Layout, Opaque, View};
 
 /// The tensors of a download, before they are laid out.
 pub struct Selected {
@@ -36,8 +36,8 @@ impl Selected {
         }
         let cast =
             recipe.map(|recipe| manifest.plan_cast(weights, recipe, &wanted, false)).transpose()?.unwrap_or_default();
-        let mut contents =
-            Contents { metadata: manifest.metadata.clone(), modules: weights.modules.clone(), ..Contents::default() };
+        let modules = if download.needs_modules() { weights.modules.clone() } else { Default::default() };
+        let mut contents = Contents { metadata: manifest.metadata.clone(), modules, ..Contents::default() };
         contents.metadata.entry("format".into()).or_insert("pt".into());
         let mut first_names = IndexMap::<u32, &str>::new();
         for (weight, _) in weights.entries.iter().zip(wanted).filter(|(_, wanted)| *wanted) {
@@ -59,11 +59,11 @@ impl Selected {
         let sources: Vec<_> = first_names.keys().map(|id| (*id, cast.conversions.get(id).copied())).collect();
         contents.tensors.extend(sources.iter().map(|&(id, conversion)| {
             let tensor = &manifest.tensors[id as usize];
-            let dtype = conversion.map_or(tensor.view.dtype, |conversion| conversion.to);
+            let dtype = conversion.map_or(tensor.layout.dtype(), |conversion| conversion.to);
             Described {
                 dtype,
-                shape: tensor.view.shape.clone(),
-                len: tensor.view.numel() * dtype.size(),
+                shape: tensor.layout.shape().to_vec(),
+                len: tensor.layout.numel() * dtype.size(),
                 crc32: tensor.crc32,
             }
         }));
@@ -77,13 +77,13 @@ impl Selected {
             self.sources.iter().enumerate().filter(|(_, (_, conversion))| self.format.is_zip() && conversion.is_some());
         cast.map(|(index, &(id, conversion))| {
             let identity = self.manifest.tensors[id as usize].identity(conversion);
-            (index, Plan::new(self.manifest.clone(), vec![self.piece(index)], identity))
+            (index, Plan::new(self.manifest.clone(), vec![self.span(index)], identity))
         })
     }
 
-    fn piece(&self, index: usize) -> Piece {
+    fn span(&self, index: usize) -> Span {
         let (id, conversion) = self.sources[index];
-        Piece::Values(Arc::new(self.manifest.tensors[id as usize].view.clone()), conversion)
+        Span::Values(Arc::new(self.manifest.tensors[id as usize].layout.clone()), conversion)
     }
 
     pub fn plan(&self) -> Result<Plan> {
@@ -93,11 +93,11 @@ impl Selected {
             .map(|&(id, conversion)| self.manifest.tensors[id as usize].identity(conversion))
             .collect();
         let etag = Digest::of_json(&(write::VERSION, self.format, &self.contents, Digest::of_digests(&identities)));
-        let pieces = self.format.lay_out(&self.contents)?.into_iter().map(|segment| match segment {
-            Segment::Literal(bytes) => Piece::Literal(bytes.into()),
-            Segment::Tensor(index) => self.piece(index),
+        let spans = self.format.lay_out(&self.contents)?.into_iter().map(|segment| match segment {
+            Segment::Literal(bytes) => Span::Literal(bytes.into()),
+            Segment::Tensor(index) => self.span(index),
         });
-        Ok(Plan::new(self.manifest.clone(), pieces.collect(), etag))
+        Ok(Plan::new(self.manifest.clone(), spans.collect(), etag))
     }
 
     /// Splits the tensors, in order, into downloads of about `size` bytes at most.
@@ -132,18 +132,18 @@ impl Selected {
     }
 }
 
-enum Piece {
+enum Span {
     Literal(Bytes),
-    Values(Arc<View>, Option<Conversion>),
+    Values(Arc<Layout>, Option<Conversion>),
 }
 
-impl Piece {
+impl Span {
     /// Its length in elements, and their size in the output.
     fn measure(&self) -> (u64, u64) {
         match self {
             Self::Literal(bytes) => (bytes.len() as u64, 1),
-            Self::Values(view, conversion) => {
-                (view.numel(), conversion.map_or(view.dtype, |conversion| conversion.to).size())
+            Self::Values(layout, conversion) => {
+                (layout.numel(), conversion.map_or(layout.dtype(), |conversion| conversion.to).size())
             }
         }
     }
@@ -151,7 +151,7 @@ impl Piece {
 
 pub struct Plan {
     pub manifest: Arc<Manifest>,
-    pieces: Vec<Piece>,
+    spans: Vec<Span>,
     pub len: u64,
     /// Equal only for equal bytes.
     pub etag: Digest,
@@ -160,7 +160,7 @@ pub struct Plan {
 /// A bounded stretch of a download.
 pub enum Output {
     Literal(Bytes),
-    Values { view: Arc<View>, elements: Range<u64>, conversion: Option<Conversion>, trim: Range<usize> },
+    Values { layout: Arc<Layout>, elements: Range<u64>, conversion: Option<Conversion>, trim: Range<usize> },
 }
 
 impl Output {
@@ -169,56 +169,51 @@ impl Output {
         match self {
             Self::Literal(bytes) => bytes,
             Self::Values { conversion: None, trim, .. } => values.slice(trim),
-            Self::Values { view, conversion: Some(conversion), trim, .. } => {
-                Bytes::from(convert(view.dtype, conversion, &values)).slice(trim)
+            Self::Values { layout, conversion: Some(conversion), trim, .. } => {
+                Bytes::from(convert(layout.dtype(), conversion, &values)).slice(trim)
             }
         }
     }
 }
 
 impl Plan {
-    fn new(manifest: Arc<Manifest>, pieces: Vec<Piece>, etag: Digest) -> Self {
-        Self {
-            manifest,
-            len: pieces.iter().map(Piece::measure).map(|(count, width)| count * width).sum(),
-            pieces,
-            etag,
-        }
+    fn new(manifest: Arc<Manifest>, spans: Vec<Span>, etag: Digest) -> Self {
+        Self { manifest, len: spans.iter().map(Span::measure).map(|(count, width)| count * width).sum(), spans, etag }
     }
 
     pub fn of_file(manifest: &Arc<Manifest>, file: &File) -> Self {
-        let pieces = file
+        let spans = file
             .extents
             .iter()
-            .map(|&(storage, offset, len)| Piece::Values(Arc::new(View::bytes(storage, offset, len)), None));
-        Self::new(manifest.clone(), pieces.collect(), file.sha256)
+            .map(|&(storage, offset, len)| Span::Values(Arc::new(View::bytes(storage, offset, len).into()), None));
+        Self::new(manifest.clone(), spans.collect(), file.sha256)
     }
 
     pub fn of_bytes(bytes: Vec<u8>) -> Self {
         let etag = Digest::of(&bytes);
-        Self::new(Arc::default(), vec![Piece::Literal(bytes.into())], etag)
+        Self::new(Arc::default(), vec![Span::Literal(bytes.into())], etag)
     }
 
     /// What makes up a range of the download.
     pub fn outputs(&self, range: Range<u64>) -> Vec<Output> {
         let mut outputs = Vec::new();
         let mut position = 0;
-        for piece in &self.pieces {
-            let (count, width) = piece.measure();
+        for span in &self.spans {
+            let (count, width) = span.measure();
             let within = |at: u64| at.saturating_sub(position).min(count * width);
             let mut start = within(range.start);
             let end = within(range.end);
             position += count * width;
-            match piece {
+            match span {
                 _ if start == end => {}
-                Piece::Literal(bytes) => outputs.push(Output::Literal(bytes.slice(start as usize..end as usize))),
-                Piece::Values(view, conversion) => {
+                Span::Literal(bytes) => outputs.push(Output::Literal(bytes.slice(start as usize..end as usize))),
+                Span::Values(layout, conversion) => {
                     while start < end {
                         let first = start / width;
-                        let stop = end.min((first / view.step() + 1) * view.step() * width);
+                        let stop = end.min((first / layout.step() + 1) * layout.step() * width);
                         let trim = (start - first * width) as usize..(stop - first * width) as usize;
                         outputs.push(Output::Values {
-                            view: view.clone(),
+                            layout: layout.clone(),
                             elements: first..stop.div_ceil(width),
                             conversion: *conversion,
                             trim,

@@ -9,9 +9,9 @@ use super::scan::{Scans, Spooled, cut, scan};
 use super::{Item, Manifest, Scores, config};
 use super::{ManifestError, Reading, Result};
 use crate::cpu;
-use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, limits};
+use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, UploadedFile, limits};
 use crate::normalize::{self, Flattened, Naming, Selection};
-use crate::records::{Digest, FileInfo, Normalization, Provenance, Summary, Warning, quoted};
+use crate::records::{Digest, Normalization, Provenance, Summary, Warning, quoted};
 use crate::tensor::{Opaque, Value, View};
 
 pub struct Inspection {
@@ -49,11 +49,7 @@ pub async fn inspect(
     scans: Arc<Scans>,
     mut on_stage: impl FnMut(&'static str),
 ) -> Result<Inspection> {
-    let files = upload
-        .files
-        .iter()
-        .map(|file| FileInfo { name: file.name.clone(), size: file.region.len(), sha256: file.sha256 })
-        .collect();
+    let files = upload.files.iter().map(UploadedFile::info).collect();
     let Structure { outline, scores, provenance, storages, chunks, format } =
         cpu::run(move || structure(&upload, reading, &spool)).await?;
     let Outline { mut manifest, views, stripped, mut warnings } = outline;
@@ -119,7 +115,9 @@ pub(super) fn outline(
     limit: u64,
 ) -> Result<Outline> {
     let mut manifest = Manifest { naming, metadata: checkpoint.metadata.clone(), ..Manifest::default() };
-    let (mut views, mut indices, mut listed) = (Vec::new(), HashMap::new(), 0u64);
+    let mut views = Vec::new();
+    let mut indices = HashMap::new();
+    let mut listed = 0u64;
     for (path, value) in &flat.leaves {
         let item = match value {
             Value::Tensor(view) => {
@@ -150,7 +148,7 @@ pub(super) fn outline(
         .map(|(path, record)| (path.clone(), bounded_json(checkpoint, record, &mut budget)))
         .collect();
 
-    let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index])?;
+    let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index].shape)?;
     let mut warnings = [checkpoint.warnings.clone(), selection.warnings, renamed.warnings].concat();
     let mut opaque = BTreeMap::<Opaque, Vec<&str>>::new();
     for weight in &weights.entries {

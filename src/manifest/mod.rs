@@ -8,13 +8,13 @@ mod export;
 mod forecast;
 mod inspect;
 mod options;
+mod pages;
 mod provenance;
 mod scan;
 mod scores;
 mod weights;
 
 use std::collections::BTreeMap;
-use std::io;
 
 pub use bases::Bases;
 pub use error::ManifestError;
@@ -23,6 +23,7 @@ pub use export::{Output, Plan, Selected};
 pub use forecast::{ChunkForecast, ForecastChunk};
 pub use inspect::{Inspection, inspect};
 pub use options::{Casting, Download, NameFilter, Reading, Ties, flag};
+pub use pages::{PageError, Pages, Root, Subset};
 pub use scan::{Scanned, Scans, Spooled};
 pub use scores::Scores;
 use serde::{Deserialize, Serialize};
@@ -31,16 +32,13 @@ pub use weights::{Item, Weight, Weights};
 use crate::convert::Conversion;
 use crate::normalize::{Naming, Path};
 use crate::records::Digest;
-use crate::tensor::{BLOCK, Stats, View};
-
-/// The layout of the stored document: zstd-compressed JSON of [`Manifest`].
-pub const FORMAT: i64 = 1;
+use crate::tensor::{BLOCK, Layout, Stats};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub storages: Vec<Storage>,
     pub files: Vec<File>,
-    /// Each distinct view.
+    /// Each distinct one: tied names share theirs.
     pub tensors: Vec<Tensor>,
     /// What a download without `key` gives.
     pub weights: Weights,
@@ -82,7 +80,8 @@ pub struct File {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tensor {
-    pub view: View,
+    #[serde(flatten)]
+    pub layout: Layout,
     /// The BLAKE3 of the BLAKE3s of each block of its row-major, little-endian values.
     pub digest: Digest,
     /// The CRC-32 of those values, for zip formats.
@@ -97,22 +96,11 @@ impl Tensor {
     /// Identifies the bytes that this tensor gives after a conversion.
     pub fn identity(&self, conversion: Option<Conversion>) -> Digest {
         let own = self.origin.unwrap_or(self.digest);
-        conversion.map_or(own, |conversion| Digest::of_json(&(own, self.view.dtype, conversion)))
+        conversion.map_or(own, |conversion| Digest::of_json(&(own, self.layout.dtype(), conversion)))
     }
 }
 
 impl Manifest {
-    pub fn encode(&self) -> io::Result<Vec<u8>> {
-        let mut encoder = zstd::Encoder::new(Vec::new(), 3)?;
-        encoder.include_checksum(true)?;
-        serde_json::to_writer(io::BufWriter::new(&mut encoder), self)?;
-        encoder.finish()
-    }
-
-    pub fn decode(body: &[u8]) -> io::Result<Self> {
-        Ok(serde_json::from_slice(&zstd::decode_all(body)?)?)
-    }
-
     pub fn chunks(&self) -> impl Iterator<Item = Digest> {
         self.storages.iter().flat_map(|storage| storage.chunks.iter().copied())
     }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::IntoParams;
 
-use super::{ManifestError, Result};
-use crate::convert::{CastError, Globs};
+use super::{ManifestError, Result, Subset};
+use crate::convert::{CastError, Globs, literal_start};
 use crate::formats::write::Format;
 use crate::normalize::Naming;
 use crate::records::{Overflow, Recipe, Target};
@@ -160,6 +160,21 @@ impl Download {
             }
             original => Ok(original),
         }
+    }
+
+    /// The only weights that it can need, if the starts of their names say so.
+    pub fn subset(&self) -> Option<Subset> {
+        let NameFilter { include, exclude } = &self.names;
+        let subset = Subset {
+            prefixes: include.iter().map(|glob| literal_start(glob).into()).collect(),
+            modules: self.needs_modules(),
+        };
+        (!include.is_empty() && exclude.is_empty() && self.key.is_none()).then_some(subset)
+    }
+
+    /// Whether the state dict's `_metadata` goes into the file or its ETag.
+    pub(super) fn needs_modules(&self) -> bool {
+        self.format == Some(Format::Pt) || self.names.include.is_empty()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::cpu::{self, Buffer};
 use crate::formats::{self, ReadError, Region, Upload};
 use crate::normalize::Opened;
 use crate::records::Digest;
-use crate::tensor::{BLOCK, Dtype, ReadAt, Stats, View, steps};
+use crate::tensor::{BLOCK, Dtype, Layout, ReadAt, Stats, View, steps};
 
 /// A chunk that is still in the spool.
 #[derive(Debug, Clone)]
@@ -67,9 +67,9 @@ impl Scanned {
         self.stats = self.stats.merge(next.stats);
     }
 
-    pub fn tensor(&self, view: View) -> Tensor {
+    pub fn tensor(&self, layout: impl Into<Layout>) -> Tensor {
         Tensor {
-            view,
+            layout: layout.into(),
             digest: Digest::of_digests(&self.blocks),
             crc32: self.crc.clone().finalize(),
             stats: self.stats,
@@ -209,8 +209,8 @@ pub(super) async fn scan(
         };
         Ok::<_, io::Error>((work, scanned))
     });
-    let (mut of_storage, mut of_view) =
-        (vec![Scanned::default(); manifest.storages.len()], HashMap::<usize, Scanned>::new());
+    let mut of_storage = vec![Scanned::default(); manifest.storages.len()];
+    let mut of_view = HashMap::<usize, Scanned>::new();
     let mut chunks = Vec::new();
     while let Some(batch) = results.try_next().await? {
         for (work, scanned) in batch {

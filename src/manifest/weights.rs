@@ -10,7 +10,7 @@ use super::{Manifest, Tensor};
 use crate::convert::{CastError, CastPlan, Subject};
 use crate::normalize::{self, NormalizeError, Path, Quantized, Renamed, is_master_key, norm_layers};
 use crate::records::{Digest, Recipe, WeightsInfo};
-use crate::tensor::{Opaque, View};
+use crate::tensor::Opaque;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -38,17 +38,16 @@ pub struct Weight {
 }
 
 impl Manifest {
-    /// Names some of the entries, given the view of each tensor. The second result reports on the renaming.
+    /// Names some of the entries, given the shape of each tensor. The second result reports on the renaming.
     pub(super) fn name<'a>(
         &self,
         key: Option<String>,
         members: Vec<(usize, Path)>,
-        view: impl Fn(usize) -> &'a View,
+        shape: impl Fn(usize) -> &'a [u64],
     ) -> Result<(Weights, Renamed<Item>), NormalizeError> {
         let mut renamed =
             self.naming.apply(members.into_iter().map(|(index, path)| (path, self.entries[index].1)).collect())?;
-        let shape =
-            |item: &Item| if let Item::Tensor(index) = item { view(*index as usize).shape.as_slice() } else { &[] };
+        let shape = |item: &Item| if let Item::Tensor(index) = item { shape(*index as usize) } else { &[] };
         let norms =
             norm_layers(&renamed.named.iter().map(|(name, item)| (name.as_str(), shape(item))).collect::<Vec<_>>());
         let entries =
@@ -65,7 +64,7 @@ impl Manifest {
     /// Everything under a dotted key.
     pub fn group(&self, key: &str) -> Result<Weights, NormalizeError> {
         let members = normalize::members(self.entries.iter().map(|(path, _)| path), key)?;
-        Ok(self.name(Some(key.into()), members, |index| &self.tensors[index].view)?.0)
+        Ok(self.name(Some(key.into()), members, |index| self.tensors[index].layout.shape())?.0)
     }
 
     pub fn tensor(&self, item: Item) -> Option<&Tensor> {
@@ -87,9 +86,9 @@ impl Manifest {
         let mut described = Vec::new();
         for weight in &weights.entries {
             if let Item::Tensor(id) = weight.item {
-                let view = &self.tensors[id as usize].view;
+                let layout = &self.tensors[id as usize].layout;
                 ids.push(id);
-                described.push((weight.name.as_str(), view.dtype, view.shape.len()));
+                described.push((weight.name.as_str(), layout.dtype(), layout.shape().len()));
             }
         }
         ids.into_iter().zip(normalize::quantized(&described)).filter_map(|(id, part)| Some((id, part?))).collect()
@@ -98,8 +97,9 @@ impl Manifest {
     /// The version's dense weights, without codes that are packed in floats: their statistics mean nothing.
     pub fn numeric(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         let quantized = self.quantized(&self.weights);
-        let is_packed =
-            move |id, tensor: &Tensor| tensor.view.dtype.is_float() && quantized.get(&id) == Some(&Quantized::Codes);
+        let is_packed = move |id, tensor: &Tensor| {
+            tensor.layout.dtype().is_float() && quantized.get(&id) == Some(&Quantized::Codes)
+        };
         self.dense().filter(move |(_, id, tensor)| !is_packed(*id, tensor)).map(|(name, _, tensor)| (name, tensor))
     }
 
@@ -133,11 +133,11 @@ impl Manifest {
         for weight in entries {
             match weight.item {
                 Item::Tensor(index) => {
-                    let Tensor { view, digest, .. } = &self.tensors[index as usize];
-                    *dtypes.entry(view.dtype).or_default() += 1;
-                    parameters += if counted.insert(index) { view.numel() } else { 0 };
-                    let shape: Vec<u8> = view.shape.iter().flat_map(|size| size.to_le_bytes()).collect();
-                    [weight.name.as_bytes(), view.dtype.name().as_bytes(), &shape, &digest.0]
+                    let Tensor { layout, digest, .. } = &self.tensors[index as usize];
+                    *dtypes.entry(layout.dtype()).or_default() += 1;
+                    parameters += if counted.insert(index) { layout.numel() } else { 0 };
+                    let shape: Vec<u8> = layout.shape().iter().flat_map(|size| size.to_le_bytes()).collect();
+                    [weight.name.as_bytes(), layout.dtype().name().as_bytes(), &shape, &digest.0]
                         .into_iter()
                         .for_each(&mut field);
                 }
@@ -178,12 +178,12 @@ impl Manifest {
         let quantized = self.quantized(weights);
         let subjects = weights.entries.iter().enumerate().filter_map(|(position, weight)| {
             let Item::Tensor(id) = weight.item else { return None };
-            let Tensor { view, stats, .. } = &self.tensors[id as usize];
+            let Tensor { layout, stats, .. } = &self.tensors[id as usize];
             let wanted = wanted.get(position).copied().unwrap_or(true);
             Some(Subject {
                 name: &weight.name,
                 id,
-                dtype: view.dtype,
+                dtype: layout.dtype(),
                 peak: stats.peak(),
                 norm: weight.norm,
                 quantized: quantized.contains_key(&id),

@@ -31,7 +31,7 @@ pub struct AliasMove {
 }
 
 /// Who asks for a move, and when in the model's order of requests.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mover {
     pub actor: String,
     pub ticket: i64,
@@ -45,14 +45,14 @@ pub struct Gate {
     /// No weight is NaN or infinite.
     #[serde(default)]
     pub finite: bool,
-    /// Tensor names and shapes equal the current holder's.
+    /// Tensor names and shapes equal those of the alias's version.
     #[serde(default)]
     pub same_shapes: bool,
     #[serde(default)]
     pub metrics: Vec<MetricCheck>,
 }
 
-/// The version has this metric, and it is no worse than the current holder's by more than `margin`.
+/// The version has this metric, and it is no worse than that of the alias's version by more than `margin`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MetricCheck {

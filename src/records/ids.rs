@@ -32,6 +32,7 @@ id! {
     /// A holder keeps a set of chunks alive: a version's content, a stored cast, or a file that is being uploaded.
     HolderId
 }
+id!(DraftId);
 id!(JobId);
 id!(ModelId);
 id!(TokenId);

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::tensor::Real;
 
-#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[schema(example = json!({"name": "loss", "value": 0.42, "count": 32, "step": 100, "rank": 0}))]
 pub struct Record {
     #[schema(value_type = String)]

@@ -2,8 +2,10 @@
 
 mod access;
 mod alias;
+mod bucket;
 mod cast;
 mod digest;
+mod draft;
 mod ids;
 mod job;
 mod metric;
@@ -17,8 +19,10 @@ mod warning;
 
 pub use access::*;
 pub use alias::*;
+pub use bucket::*;
 pub use cast::*;
 pub use digest::*;
+pub use draft::*;
 pub use ids::*;
 pub use job::*;
 pub use metric::*;

@@ -70,4 +70,8 @@ pub struct Totals {
     pub chunks: i64,
     pub damaged_chunks: i64,
     pub active_jobs: i64,
+    /// Changes, manifests and indexes that the bucket still lacks. At 0, `statehouse recover` can bring back everything.
+    pub unrecorded: i64,
+    /// Whether the database is older than the bucket, and so needs `statehouse recover`.
+    pub database_behind: bool,
 }

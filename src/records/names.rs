@@ -76,6 +76,11 @@ name! {
 }
 
 name! {
+    /// Like a model name.
+    DraftKey, |text| check_word(text, "a draft's key")
+}
+
+name! {
     /// Like a model name, but not `latest`, a version number or 40 hex digits.
     AliasName, |text| {
         check_word(text, "an alias")?;

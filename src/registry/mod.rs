@@ -21,7 +21,7 @@ use anyhow::Context;
 pub use derive::{Derive, DeriveError};
 pub use error::{Error, Result};
 pub use export::{Export, ExportError, Prepared};
-pub use ingest::{Draft, Ingest, IngestError, Labels, Options, Publish, Published, Spool};
+pub use ingest::{Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool};
 pub use lookup::LookupError;
 use lookup::{find_model, find_version, lock};
 pub use maintain::Maintain;
@@ -70,6 +70,7 @@ impl Registry {
         let ingest = Ingest {
             catalog: catalog.clone(),
             chunks: chunks.clone(),
+            export: export.clone(),
             promote: promote.clone(),
             derive: derive.clone(),
             spool: spool.into(),

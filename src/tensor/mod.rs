@@ -1,9 +1,10 @@
-//! Tensors as descriptions: dtypes, strided views, statistics, and the value tree that every reader returns.
+//! Tensors as descriptions: dtypes, strided views, pieces, statistics, and the value tree that every reader returns.
 //! Nothing here imports the rest of the crate.
 
 mod dtype;
 mod gather;
 pub mod halves;
+mod layout;
 mod real;
 mod stats;
 mod tree;
@@ -12,6 +13,7 @@ mod widen;
 
 pub use dtype::Dtype;
 pub use gather::ReadAt;
+pub use layout::{Layout, Run};
 pub use real::Real;
 pub use stats::Stats;
 pub use tree::{Group, Kind, Mark, Marks, Opaque, Value};

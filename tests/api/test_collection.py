@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
+import torch
 from support.checkpoints import assert_same, randn, state
 from support.client import ok, version_path
 from support.operations import (
@@ -30,7 +31,7 @@ def retain(server, model, **retention):
     ok(server.patch(f"/v1/models/{model}", json={"retention": retention}))
 
 
-def test_garbage_is_foreseen_then_trashed_then_deleted(deployment):
+def test_garbage_is_estimated_then_trashed_then_deleted(deployment):
     server, kept = deployment.serve(), {"w": noise(50_000)}
     server.publish("kept", kept)
     needed = packs(deployment)
@@ -39,12 +40,12 @@ def test_garbage_is_foreseen_then_trashed_then_deleted(deployment):
     everything, stats = packs(deployment), server.json("/v1/stats")
     garbage = sum(everything.values()) - sum(needed.values())
 
-    foreseen = collect(server, dry_run=True, grace=0)
-    assert foreseen["freed_bytes"] == garbage > 200_000
+    estimate = collect(server, dry_run=True, grace=0)
+    assert estimate["freed_bytes"] == garbage > 200_000
     assert (packs(deployment), server.json("/v1/stats")) == (everything, stats)
 
     trashed = collect(server)
-    assert (trashed["chunks"], trashed["freed_bytes"], trashed["trash_bytes"]) == (foreseen["chunks"], 0, garbage)
+    assert (trashed["chunks"], trashed["freed_bytes"], trashed["trash_bytes"]) == (estimate["chunks"], 0, garbage)
     assert packs(deployment) == everything
 
     freed = json.loads(succeeded(deployment.run("gc", "--grace", "0", "--json")))
@@ -53,15 +54,15 @@ def test_garbage_is_foreseen_then_trashed_then_deleted(deployment):
     assert_same(server.weights("kept"), kept)
 
 
-def test_a_pack_is_rewritten_once_it_is_mostly_dead(deployment):
+def test_a_pack_is_rewritten_once_a_twelfth_of_it_is_dead(deployment):
     server = deployment.serve()
-    parts = {name: noise(100_000, seed) for seed, name in enumerate("abcde")}
+    parts = {name: noise(100_000, seed) for seed, name in enumerate("abcd")} | {"e": noise(20_000, seed=4)}
     for names in ("abcde", "abcd", "a"):
         server.publish(names, {name: parts[name] for name in names})
 
     delete(server, "abcde", 1)
     assert collect(server, grace=0)["rewritten_packs"] == 0
-    assert sum(packs(deployment).values()) > 500_000
+    assert sum(packs(deployment).values()) > 420_000
     delete(server, "abcd", 1)
     assert collect(server, grace=0)["rewritten_packs"] >= 1
     assert sum(packs(deployment).values()) == server.json("/v1/stats")["stored_bytes"] < 105_000
@@ -69,18 +70,63 @@ def test_a_pack_is_rewritten_once_it_is_mostly_dead(deployment):
     assert fsck(server)["ok"]
 
 
-def test_the_base_of_a_delta_outlives_its_version_but_not_the_delta(deployment, model):
-    server, parent = deployment.serve(), randn(50_000)
-    child = parent + 1e-5 * randn(50_000, seed=1)
-    for weights in (parent, child):
-        server.publish(model, {"w": weights})
-    delete(server, model, 1)
-    collect(server, grace=0)
-    assert delta_chunks(deployment) > 0
-    assert_same(server.weights(model), {"w": child})
-    delete(server, model, 2)
+def run_of(count, drift, dtype=torch.float32):
+    """Related versions: one tensor is frozen, one drifts, and one is new each time."""
+    moving = 0.02 * randn(100_000)
+    for step in range(count):
+        moving = moving + drift * randn(100_000, seed=step + 1)
+        weights = {"frozen": randn(60_000, seed=99), "moving": moving, "new": randn(20_000, seed=50 + step)}
+        yield {name: tensor.to(dtype) for name, tensor in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("deployment", "drift", "dtype"),
+    [("embedded", 1e-3, torch.bfloat16), ("embedded", 1e-5, torch.float16), ("postgres-s3", 1e-4, torch.float32)],
+    indirect=["deployment"],
+)
+def test_the_last_of_a_run_takes_little_more_than_it_would_alone(deployment, drift, dtype):
+    server, versions = deployment.serve(), list(run_of(5, drift, dtype))
+    server.publish("alone", versions[-1])
+    alone = sum(packs(deployment).values())
+    delete(server, "alone", 1)
     collect(server, grace=0)
     assert packs(deployment) == {}
+
+    for weights in versions:
+        server.publish("run", weights)
+    assert delta_chunks(deployment) >= 4
+    retain(server, "run", keep_last=1)
+    collect(server, grace=0)
+    assert sum(packs(deployment).values()) <= 1.15 * alone
+    assert_same(server.weights("run", 5), versions[-1])
+    assert fsck(server)["ok"]
+
+
+def test_a_dead_base_stays_while_it_saves_room(embedded_deployment):
+    server, base = embedded_deployment.serve(), randn(50_000)
+    server.publish("base", {"w": base})
+    children = {name: {"w": base + 1e-6 * randn(50_000, seed=seed)} for seed, name in enumerate("abc", 1)}
+    for name, weights in children.items():
+        server.publish(name, weights, parent="base@1")
+    delete(server, "base", 1)
+    collect(server, grace=0)
+    assert delta_chunks(embedded_deployment) == 3
+
+    for name in "ab":
+        assert_same(server.weights(name), children[name])
+        delete(server, name, 1)
+    collect(server, grace=0)
+    assert delta_chunks(embedded_deployment) == 0
+    assert_same(server.weights("c"), children["c"])
+
+
+def test_only_a_sweep_finds_garbage_that_left_no_note(embedded_deployment, model):
+    server = embedded_deployment.serve()
+    server.publish(model, state())
+    delete(server, model, 1)
+    embedded_deployment.sql("UPDATE holders SET examined = 1")
+    assert collect(server, grace=0)["chunks"] == 0
+    assert collect(server, grace=0, sweep=True)["chunks"] > 0 and packs(embedded_deployment) == {}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +178,7 @@ def test_only_a_sweep_finds_objects_without_a_row(deployment, model):
     assert collect(server, grace=0, sweep=True, dry_run=True)["orphans"] == 1
     assert collect(server, sweep=True)["trash_bytes"] == 5000
     assert collect(server, grace=0)["freed_bytes"] == 5000
-    assert packs(deployment) == needed | {"notes.txt": 10}
+    assert packs(deployment) == needed and "notes.txt" in deployment.objects()
     assert_same(server.weights(model), state())
 
 

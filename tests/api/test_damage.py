@@ -69,10 +69,8 @@ def test_a_pack_that_is_cut_or_gone(deployment, model, loss):
     key = largest(packs(deployment))
     if loss != "deleted":
         deployment.write_object(key, deployment.read_object(key)[: 50_000 if loss == "cut" else 0])
-    elif deployment.s3:
-        deployment.s3.request("DELETE", f"/{deployment.name}/{key}")
     else:
-        (deployment.data_dir / "objects" / key).unlink()
+        deployment.delete_object(key)
 
     assert fsck(server)["damaged_versions"] == [f"{model}@1"]
     ok(server.upload(model, body))
@@ -118,20 +116,21 @@ def test_damage_to_a_base_reaches_its_deltas(embedded_deployment, model, republi
     assert_same(server.weights(model, 2), versions[2])
 
 
-MANIFEST_DAMAGE = {
-    "cut": "UPDATE manifests SET body = substr(body, 1, 40)",
-    "lost": "DELETE FROM manifests",
-}
+def damage_manifests(deployment, damage):
+    for key in packs(deployment, "manifests/"):
+        flip(deployment, key) if damage == "flipped" else deployment.delete_object(key)
 
 
-@pytest.mark.parametrize("damage", MANIFEST_DAMAGE.values(), ids=MANIFEST_DAMAGE)
+@pytest.mark.parametrize(
+    ("deployment", "damage"), [("embedded", "flipped"), ("postgres-s3", "lost")], indirect=["deployment"]
+)
 @pytest.mark.parametrize(
     "query", [{}, {"dtype": "fp16"}, {"dtype": "fp16", "keep_original": False}], ids=["plain", "cast", "only the cast"]
 )
 def test_publishing_again_repairs_a_manifest(deployment, model, damage, query):
     server, body = deployment.serve(), saved(state())
     server.publish_files(model, {"first.pt": body}, **query)
-    deployment.sql(damage)
+    damage_manifests(deployment, damage)
     assert ok(server.upload_files(model, {"renamed.pt": body}, **query)).json()["version"] == 1
 
     collect(server, grace=0)
@@ -143,7 +142,7 @@ def test_publishing_again_repairs_a_manifest(deployment, model, damage, query):
 def test_an_older_versions_manifest_is_repaired_from_any_model(deployment, model):
     server, body = deployment.serve(), saved(state())
     server.publish(model, body)
-    deployment.sql(MANIFEST_DAMAGE["cut"])
+    damage_manifests(deployment, "flipped")
     server.publish("other", state(1))
     problem(server.download(model), 500, "publish the same file again", code="damaged")
 

@@ -1,60 +1,35 @@
 """A database that goes back to an earlier state under a running server gives out its row numbers again."""
 
-import contextlib
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.checkpoints import assert_same, cast, saved, state
 from support.client import ok, problem, version_path
+from support.operations import recover
 from support.process import wait_until
 
 
-def copy_postgres(deployment, source, target):
-    """Replace one database by a copy of another. Connections to either are cut, as in a failover."""
-    run = deployment.postgres.sql
-    run(f"ALTER DATABASE {source} ALLOW_CONNECTIONS false")
-    run(f"SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = '{source}'")
-    run(f"DROP DATABASE IF EXISTS {target} WITH (FORCE)")
-    run(f"CREATE DATABASE {target} TEMPLATE {source}")
-    run(f"ALTER DATABASE {source} ALLOW_CONNECTIONS true")
-
-
-def copy_sqlite(source, target):
-    with contextlib.closing(sqlite3.connect(source)) as old, contextlib.closing(sqlite3.connect(target)) as new:
-        old.backup(new)
-
-
-@contextlib.contextmanager
-def lost_to_a_failover(server):
-    """The database forgets all that happens inside."""
-    deployment = server.deployment
-    if deployment.postgres:
-        live, standby = deployment.name, f"{deployment.name}_standby"
-        copy_postgres(deployment, live, standby)
-    else:
-        live, standby = deployment.data_dir / "catalog.db", deployment.home / "standby.db"
-        copy_sqlite(live, standby)
-    server.wait_until(lambda: server.get("/readyz").ok, "the database")
-    yield
-    copy_postgres(deployment, standby, live) if deployment.postgres else copy_sqlite(standby, live)
-    server.wait_until(lambda: server.get("/readyz").ok, "the database")
-
-
-def test_versions_published_after_a_failover_have_their_own_weights(deployment, model):
+def test_versions_published_after_a_failover_have_their_own_numbers_and_weights(deployment, model):
     server = deployment.serve("--lease", "2s")
-    with lost_to_a_failover(server):
-        for seed in range(3):
-            server.publish(model, state(seed))
-            assert_same(server.weights(model), state(seed))
+    fail_over = deployment.back_up_database()
+    server.wait_until(lambda: server.get("/readyz").ok, "the database")
+    for seed in range(3):
+        server.publish(model, state(seed))
+        assert_same(server.weights(model), state(seed))
+    fail_over()
+    server.wait_until(lambda: server.get("/readyz").ok, "the database")
     for seed in range(3, 6):
-        assert server.publish(model, state(seed))["version"] == seed - 2
+        assert server.publish(model, state(seed))["version"] == seed + 1
         assert_same(server.weights(model), state(seed))
 
-    job = ok(server.post(f"{version_path(model, 1)}/conversions", json={"dtype": "fp16"}), 202).json()
+    job = ok(server.post(f"{version_path(model, 4)}/conversions", json={"dtype": "fp16"}), 202).json()
     wait_until(lambda: server.json(f"/v1/jobs/{job['id']}")["status"] == "succeeded", "the cast")
-    assert_same(server.weights(model, 1, dtype="fp16"), cast(state(3), torch.float16))
+    assert_same(server.weights(model, 4, dtype="fp16"), cast(state(3), torch.float16))
+
+    assert recover(deployment)["restored_versions"] == 3
+    for seed in range(6):
+        assert_same(server.weights(model, seed + 1), state(seed))
 
 
 @pytest.mark.parametrize("deployment", ["embedded"], indirect=True)

@@ -58,7 +58,7 @@ def test_thousands_of_small_tensors_are_a_few_objects(deployment, model):
     server = deployment.serve()
     weights = {f"t{index}": row.clone() for index, row in enumerate(randn(2000, 300))}
     server.publish(model, safetensors.torch.save(weights))
-    assert 1 <= len(deployment.objects()) <= 5
+    assert len(deployment.objects()) <= 10
     assert_same(server.weights(model), weights)
 
 

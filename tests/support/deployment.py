@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import uuid
 from pathlib import Path
+from urllib.parse import quote
 
 from .client import Client
 from .process import Process
@@ -47,7 +48,7 @@ class Server(Process, Client):
 
 
 class Deployment:
-    """SQLite and a local folder, or, given the two services, a new Postgres database and S3 prefix."""
+    """SQLite and a local folder, or in their place a new Postgres database and a new S3 prefix."""
 
     def __init__(self, home, postgres=None, s3=None):
         self.home, self.postgres, self.s3 = home, postgres, s3
@@ -58,7 +59,9 @@ class Deployment:
         self.processes = []
         if postgres:
             postgres.sql(f"CREATE DATABASE {self.name}")
-            self.flags += ["--database-url", postgres.url(self.name), "--store-url", f"s3://{BUCKET}/{self.name}"]
+            self.flags += ["--database-url", postgres.url(self.name)]
+        if s3:
+            self.flags += ["--store-url", f"s3://{BUCKET}/{self.name}"]
             self.env = s3.env
 
     def serve(self, *flags, env=None, **popen):
@@ -88,14 +91,51 @@ class Deployment:
 
     def read_object(self, key):
         if self.s3:
-            return self.s3.request("GET", f"/{self.name}/{key}").stdout
+            return self.s3.request("GET", f"/{self.name}/{quote(key)}").stdout
         return (self.data_dir / "objects" / key).read_bytes()
 
     def write_object(self, key, data):
         if self.s3:
-            self.s3.request("PUT", f"/{self.name}/{key}", data)
+            self.s3.request("PUT", f"/{self.name}/{quote(key)}", data)
         else:
+            (self.data_dir / "objects" / key).parent.mkdir(parents=True, exist_ok=True)
             (self.data_dir / "objects" / key).write_bytes(data)
+
+    def delete_object(self, key):
+        if self.s3:
+            self.s3.request("DELETE", f"/{self.name}/{quote(key)}")
+        else:
+            (self.data_dir / "objects" / key).unlink()
+
+    def set_flag(self, flag, value):
+        self.flags[self.flags.index(flag) + 1] = value
+
+    def lose_database(self):
+        """Kill every process, and leave only the objects."""
+        for process in self.processes:
+            process.kill()
+        if self.postgres:
+            self.postgres.sql(f"DROP DATABASE {self.name} WITH (FORCE)")
+            self.postgres.sql(f"CREATE DATABASE {self.name}")
+        for path in self.data_dir.glob("catalog.*"):
+            path.unlink()
+
+    def back_up_database(self):
+        """Copy the database. Returns a function that puts the copy in its place, even under running servers."""
+        live = self.name if self.postgres else self.data_dir / "catalog.db"
+        backup = f"b{uuid.uuid4().hex}" if self.postgres else self.home / f"{uuid.uuid4().hex}.db"
+        copy = self._copy_postgres if self.postgres else _copy_sqlite
+        copy(live, backup)
+        return lambda: copy(backup, live)
+
+    def _copy_postgres(self, source, target):
+        """Connections to either are cut, as in a failover."""
+        run = self.postgres.sql
+        run(f"ALTER DATABASE {source} ALLOW_CONNECTIONS false")
+        run(f"SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = '{source}'")
+        run(f"DROP DATABASE IF EXISTS {target} WITH (FORCE)")
+        run(f"CREATE DATABASE {target} TEMPLATE {source}")
+        run(f"ALTER DATABASE {source} ALLOW_CONNECTIONS true")
 
     def spooled(self):
         """The files in the spool, including the nameless ones that a running process holds open."""
@@ -117,5 +157,14 @@ class Deployment:
             assert "panicked at" not in process.log, process.log[-4000:]
 
 
+def _copy_sqlite(source, target):
+    with contextlib.closing(sqlite3.connect(source)) as old, contextlib.closing(sqlite3.connect(target)) as new:
+        old.backup(new)
+
+
 def _sizes(folder):
-    return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    sizes = {}
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            sizes |= {str(path.relative_to(folder)): path.stat().st_size} if path.is_file() else {}
+    return sizes

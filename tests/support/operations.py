@@ -62,9 +62,19 @@ def numbers(server, model):
     return sorted(version["version"] for version in server.items(f"/v1/models/{model}/versions"))
 
 
-def packs(deployment):
-    """The size of every object but the store's identity, by key."""
-    return {key: size for key, size in deployment.objects().items() if key != "instance"}
+def packs(deployment, folders=("packs/", "manifests/", "staged/")):
+    """The size of every pack, by key."""
+    return {key: size for key, size in deployment.objects().items() if key.startswith(folders)}
+
+
+def recover(deployment, status=0):
+    result = deployment.run("recover", "--json")
+    assert result.returncode == status, result.stdout + result.stderr
+    return json.loads(result.stdout)
+
+
+def await_recorded(server):
+    server.wait_until(lambda: server.json("/v1/stats")["unrecorded"] == 0, "the bucket to have everything")
 
 
 def sample(server, name, **labels):

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 from .process import Process, free_ports
@@ -91,12 +92,15 @@ class S3:
 
     def sizes(self, prefix):
         """The size of each object under `prefix/`, by its key below that."""
-        listing = ElementTree.fromstring(self.request("GET", f"?list-type=2&prefix={prefix}%2F").stdout)
-        assert listing.findtext("{*}IsTruncated") == "false"
-        return {
-            entry.findtext("{*}Key").removeprefix(f"{prefix}/"): int(entry.findtext("{*}Size"))
-            for entry in listing.findall("{*}Contents")
-        }
+        sizes, query = {}, f"list-type=2&prefix={prefix}%2F"
+        while True:
+            listing = ElementTree.fromstring(self.request("GET", f"?{query}").stdout)
+            for entry in listing.findall("{*}Contents"):
+                sizes[entry.findtext("{*}Key").removeprefix(f"{prefix}/")] = int(entry.findtext("{*}Size"))
+            if listing.findtext("{*}IsTruncated") == "false":
+                return sizes
+            token = quote(listing.findtext("{*}NextContinuationToken"), safe="")
+            query = f"continuation-token={token}&list-type=2&prefix={prefix}%2F"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Kills servers among publishes, deletes and collections, and keeps a ledger of what they acknowledged.
 
-Every acknowledged version is read back before it is deleted, or else at the end.
+Every acknowledged version is read back before it is deleted, or else at the end. The last kill takes the database too.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch
 from .checkpoints import assert_same, cast, randn, saved
 from .client import ok, version_path
 from .deployment import Deployment
-from .operations import collect, delta_chunks, fsck, packs
+from .operations import collect, delta_chunks, fsck, packs, recover
 from .process import wait_until
 from .services import run_postgres, run_s3
 
@@ -130,7 +130,7 @@ class Soak:
             self.count("deleted")
 
     def collect(self, server, chance):
-        collected = collect(server, grace=0, sweep=chance.random() < 0.2)
+        collected = collect(server, grace=0, sweep=chance.random() < 0.02)
         self.count("collections")
         self.count("rewritten packs", collected["rewritten_packs"])
         time.sleep(chance.uniform(0, 0.1))
@@ -154,36 +154,54 @@ class Soak:
             self.servers[index] = self.start()
             self.count("kills")
 
-    def run(self, kills):
+    def lose_database(self, load):
+        since = self.counts["acknowledged"]
+        wait_until(lambda: any(task.done() for task in load) or self.counts["acknowledged"] > since, "a publish")
+        for server in self.servers:
+            server.killed = True
+        self.deployment.lose_database()
+
+    def under_load(self, disturb):
         steps = [self.publish, self.publish, self.delete, self.collect]
+        self.done.clear()
         with ThreadPoolExecutor(len(steps)) as threads:
             load = [threads.submit(self.repeat, step, seed) for seed, step in enumerate(steps)]
             try:
-                self.kill(kills, load)
+                disturb(load)
             finally:
                 self.done.set()
             for task in load:
                 task.result()
+
+    def run(self, kills):
+        self.under_load(lambda load: self.kill(kills, load))
+        self.audit(self.servers[0])
+        self.under_load(self.lose_database)
+        self.count("recovered", recover(self.deployment)["restored_versions"])
+        self.servers = [self.start()]
         self.audit(self.servers[0])
         return dict(sorted(self.counts.items()))
 
     def audit(self, server):
         """What is left is exact; and once it is deleted, the store is empty."""
         server.wait_until(lambda: server.json("/v1/stats")["active_jobs"] == 0, "the casts to end")
-        collect(server, grace=0, sweep=True)
+        collect(server, grace=0)
         versions = self.listing(server)
         for version in versions.values():
             self.verify(self.servers[-1], version)
         assert fsck(server)["ok"]
         for key in versions:
+            self.deleting.add(key)
             ok(server.delete(version_path(*key)), 204)
+            self.deleted.add(key)
 
         def is_empty():
-            collect(server, grace=0, sweep=True)
+            collect(server, grace=0)
             stats = server.json("/v1/stats")
             return not any(stats[name] for name in ("chunks", "packs", "stored_bytes", "trash_bytes"))
 
         server.wait_until(is_empty, "the last leases to end")
+        collect(server, grace=0, sweep=True)
         assert packs(self.deployment) == {}, f"{packs(self.deployment)} are left after {dict(self.counts)}"
         assert self.deployment.spooled() == []
 

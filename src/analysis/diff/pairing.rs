@@ -64,7 +64,9 @@ impl Pairing {
             from.weights.entries.iter().map(|weight| (weight.name.as_str(), weight)).collect();
         let new: HashSet<&str> = to.weights.entries.iter().map(|weight| weight.name.as_str()).collect();
         let content = |manifest: &Manifest, weight: &Weight| {
-            manifest.tensor(weight.item).map(|tensor| (tensor.digest, tensor.view.dtype, tensor.view.shape.clone()))
+            manifest
+                .tensor(weight.item)
+                .map(|tensor| (tensor.digest, tensor.layout.dtype(), tensor.layout.shape().to_vec()))
         };
         let gone = || from.weights.entries.iter().filter(|weight| !new.contains(weight.name.as_str()));
         let mut by_content = HashMap::<_, VecDeque<&Weight>>::new();
@@ -107,7 +109,7 @@ impl Pairing {
             .map(|(pair, _)| pair)
             .collect();
         let comparable = |&(a, b): &(u32, u32)| {
-            from.tensors[a as usize].view.dtype.numbers() == to.tensors[b as usize].view.dtype.numbers()
+            from.tensors[a as usize].layout.dtype().numbers() == to.tensors[b as usize].layout.dtype().numbers()
         };
         let to_measure = pairs
             .iter()
@@ -121,8 +123,8 @@ impl Pairing {
 
 fn compare(from: &Manifest, before: Item, to: &Manifest, after: Item) -> Status {
     match (from.tensor(before).zip(to.tensor(after)), before) {
-        (Some((a, b)), _) if a.view.shape != b.view.shape => Status::Reshaped,
-        (Some((a, b)), _) if (a.digest, a.view.dtype) == (b.digest, b.view.dtype) => Status::Unchanged,
+        (Some((a, b)), _) if a.layout.shape() != b.layout.shape() => Status::Reshaped,
+        (Some((a, b)), _) if (a.digest, a.layout.dtype()) == (b.digest, b.layout.dtype()) => Status::Unchanged,
         (None, Item::Opaque(kind)) if before == after && from.opaque_digest(kind) == to.opaque_digest(kind) => {
             Status::Unchanged
         }

@@ -269,7 +269,7 @@ impl Counts {
 impl Side {
     fn of(manifest: &Manifest, weight: &Weight, codes: bool) -> Self {
         let tensor = manifest.tensor(weight.item);
-        let (dtype, shape) = tensor.map(|tensor| (tensor.view.dtype, tensor.view.shape.clone())).unzip();
+        let (dtype, shape) = tensor.map(|tensor| (tensor.layout.dtype(), tensor.layout.shape().to_vec())).unzip();
         let stats = tensor.filter(|_| !codes).map(|tensor| tensor.stats).unwrap_or_default();
         Self { name: weight.name.clone(), dtype, shape, nan: stats.nan, inf: stats.inf, codes }
     }

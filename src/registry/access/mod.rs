@@ -39,7 +39,7 @@ pub struct Access {
 
 impl Access {
     pub(super) async fn open(catalog: Catalog) -> Result<Self> {
-        let instance = catalog.write().await?.instance().await?;
+        let instance = catalog.read().await?.instance().await?;
         Ok(Self { catalog, link_secret: blake3::hash(instance.link_secret.as_bytes()).into() })
     }
 

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::cast::{Converted, Progress};
 use super::{Derive, fail_version};
-use crate::catalog::{Claim, Conn, DeferredMove};
+use crate::catalog::{Claim, Conn};
 use crate::chunks::{ChunkError, Lease};
 use crate::convert::{Backend, CastError};
 use crate::cpu;
 use crate::manifest::ManifestError;
-use crate::records::{Cause, Digest, HolderId, Job, JobId, Purpose, Status, Time, Version, Warning};
+use crate::records::{Cause, DeferredMove, Digest, HolderId, Job, JobId, Purpose, Status, Time, Version, Warning};
 use crate::registry::{Error, Result, find_version, lock};
 
 const MAX_ATTEMPTS: i64 = 4;
@@ -111,7 +111,7 @@ impl Derive {
             tracing::info!(job = %job.id, "a result came after its job was lost, and was dropped");
             return Ok(());
         }
-        let holder = lease.settle(&mut tx).await?;
+        let holder = lease.settle_content(&mut tx).await?;
         let mut version = find_version(&mut tx, &job.at()).await?;
         version.stored_bytes += stored_bytes;
         if job.purpose == Purpose::Replace {

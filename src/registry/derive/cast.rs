@@ -1,6 +1,6 @@
 //! The work of a cast job: stream a source's weights through a back end into a new holder, and report what was lost.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
@@ -9,13 +9,13 @@ use bytes::Bytes;
 use futures_util::TryStreamExt;
 use indexmap::IndexMap;
 
-use crate::chunks::{ChunkError, Data, Decoded, NewChunk, Source, Writer};
+use crate::chunks::{Data, Decoded, NewChunk, Source, Writer};
 use crate::convert::{Backend, Block, CastPlan, Conversion, Loss};
 use crate::cpu::contiguous;
 use crate::manifest::{Item, Manifest, Scanned, Storage, Tensor};
 use crate::records::{CastReport, Digest, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
 use crate::registry::{Derive, DeriveError, Result, Stopwatch};
-use crate::tensor::{BLOCK, Dtype, Real, View, steps};
+use crate::tensor::{BLOCK, Dtype, Layout, Real, View, steps};
 
 /// A finished cast, not yet committed.
 pub struct Converted {
@@ -67,17 +67,17 @@ impl Derive {
         let bases = self.chunks.bases(&Arc::new(cast.clone()), parent).await;
         let mut tasks = Vec::new();
         for (index, id) in ids.iter().enumerate() {
-            let view = &source.tensors[*id as usize].view;
-            let new = &cast.tensors[index].view;
-            let stored = Source::new(&source, view.clone());
-            let step = Step { index, from: view.dtype, conversion: plan.conversions.get(id).copied() };
+            let old = &source.tensors[*id as usize].layout;
+            let new = &cast.tensors[index].layout;
+            let stored = Source::new(&source, old.clone());
+            let step = Step { index, from: old.dtype(), conversion: plan.conversions.get(id).copied() };
             // A task gives whole chunks. Its parts are the source's chunks, so that those need not be joined.
-            for elements in steps(view.numel(), view.step().max(new.step())) {
-                let parts = steps(elements.end - elements.start, view.step())
+            for elements in steps(old.numel(), old.step().max(new.step())) {
+                let parts = steps(elements.end - elements.start, old.step())
                     .map(|part| stored.part(elements.start + part.start..elements.start + part.end));
                 tasks.push((parts.collect(), step));
             }
-            progress.total.fetch_add(view.len(), Relaxed);
+            progress.total.fetch_add(old.len(), Relaxed);
         }
         stopwatch.lap("plan");
 
@@ -106,17 +106,15 @@ impl Derive {
             }
         }
         for ((tensor, storage), (scanned, _)) in cast.tensors.iter_mut().zip(&mut cast.storages).zip(&totals) {
-            *tensor = Tensor { origin: tensor.origin, ..scanned.tensor(tensor.view.clone()) };
+            *tensor = Tensor { origin: tensor.origin, ..scanned.tensor(tensor.layout.clone()) };
             storage.chunks = scanned.blocks.clone();
         }
-        let stored_bytes = writer.finish(cast.chunks()).await?;
-        stopwatch.lap("transfer");
-
         if job.purpose == Purpose::Replace {
-            self.adopt_side_files(holder, &source, &mut cast).await?;
+            writer.share(adopt_side_files(&source, &mut cast)).await?;
         }
         let manifest = Arc::new(cast);
-        self.chunks.put_manifest(holder, &manifest).await?;
+        let stored_bytes = writer.finish(&manifest).await?;
+        stopwatch.lap("transfer");
         if job.purpose == Purpose::Replace {
             self.verify(&manifest).await?;
             stopwatch.lap("verify");
@@ -126,32 +124,11 @@ impl Derive {
         Ok(Converted { manifest, report: report(&source, plan, &losses, backend, stopwatch), stored_bytes })
     }
 
-    async fn adopt_side_files(&self, holder: HolderId, source: &Manifest, cast: &mut Manifest) -> Result<()> {
-        let first = cast.storages.len();
-        let mut moved = HashMap::new();
-        for mut file in source.files.iter().filter(|file| file.side).cloned() {
-            for (storage, ..) in &mut file.extents {
-                *storage = *moved.entry(*storage).or_insert_with(|| {
-                    cast.storages.push(source.storages[*storage as usize].clone());
-                    cast.storages.len() as u32 - 1
-                });
-            }
-            cast.files.push(file);
-        }
-        let hashes: Vec<Digest> =
-            cast.storages[first..].iter().flat_map(|storage| storage.chunks.iter().copied()).collect();
-        let claimed = self.chunks.claim(holder, hashes.iter().copied().collect(), true).await?;
-        hashes
-            .into_iter()
-            .find(|hash| !claimed.contains(hash))
-            .map_or(Ok(()), |hash| Err(ChunkError::Damaged(hash).into()))
-    }
-
     /// Reads everything back from the store, which checks every hash.
     async fn verify(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let mut tasks = Vec::new();
         for (id, storage) in manifest.storages.iter().enumerate() {
-            let source = Source::new(manifest, View::bytes(id as u32, 0, storage.len));
+            let source = Source::new(manifest, Layout::Whole(View::bytes(id as u32, 0, storage.len)));
             tasks.extend(steps(storage.len, BLOCK).map(|bytes| (vec![source.part(bytes)], ())));
         }
         let decode = |batch: Decoded<()>| batch.filter_map(Result::err).next().map_or(Ok(()), Err);
@@ -176,16 +153,36 @@ fn outline(source: &Manifest, plan: &CastPlan) -> (Manifest, Vec<u32>) {
             let index = cast.tensors.len() as u32;
             let view = View::new(
                 index,
-                conversion.map_or(tensor.view.dtype, |conversion| conversion.to),
-                tensor.view.shape.clone(),
+                conversion.map_or(tensor.layout.dtype(), |conversion| conversion.to),
+                tensor.layout.shape().to_vec(),
             );
             cast.storages.push(Storage { len: view.len(), chunks: Vec::new() });
-            cast.tensors.push(Tensor { view, origin: Some(tensor.identity(conversion)), ..tensor.clone() });
+            cast.tensors.push(Tensor {
+                layout: view.into(),
+                origin: Some(tensor.identity(conversion)),
+                ..tensor.clone()
+            });
             index
         });
     }
     cast.opaque = source.opaque;
     (cast, indices.into_keys().collect())
+}
+
+/// Gives a cast its source's side files, and returns their chunks.
+fn adopt_side_files(source: &Manifest, cast: &mut Manifest) -> BTreeSet<Digest> {
+    let first = cast.storages.len();
+    let mut moved = HashMap::new();
+    for mut file in source.files.iter().filter(|file| file.side).cloned() {
+        for (storage, ..) in &mut file.extents {
+            *storage = *moved.entry(*storage).or_insert_with(|| {
+                cast.storages.push(source.storages[*storage as usize].clone());
+                cast.storages.len() as u32 - 1
+            });
+        }
+        cast.files.push(file);
+    }
+    cast.storages[first..].iter().flat_map(|storage| storage.chunks.iter().copied()).collect()
 }
 
 fn cast_batch(
@@ -232,7 +229,7 @@ fn report(
     let tensors = source.dense().filter_map(|(name, id, tensor)| {
         Some(TensorLoss {
             name: name.into(),
-            from: tensor.view.dtype,
+            from: tensor.layout.dtype(),
             to: plan.conversions.get(&id)?.to,
             loss: info(losses[&id]),
         })

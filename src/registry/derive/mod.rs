@@ -101,13 +101,13 @@ impl Derive {
     }
 
     pub async fn cancel_job(&self, job: &Job, actor: &str) -> Result<Job> {
-        let (mut tx, _) = lock(&self.catalog, &job.model).await?;
+        let (mut tx, model) = lock(&self.catalog, &job.model).await?;
         if !tx.cancel_job(job.id).await? {
             return Err(DeriveError::Ended(job.id).into());
         }
         fail_version(&mut tx, job, "it was cancelled").await?;
         tx.audit(actor, "job.cancel", Some(&job.model), json!({"version": job.version, "job": job.id})).await?;
-        tx.commit().await?;
+        self.chunks.commit(tx, model).await?;
         self.changed.send_replace(());
         self.job(job.id).await
     }

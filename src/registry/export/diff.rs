@@ -24,7 +24,7 @@ impl Export {
         let mut measured = Vec::new();
         if !pairing.to_measure.is_empty() {
             let describe = |manifest: &Manifest, id: u32| {
-                (manifest.tensors[id as usize].digest, manifest.tensors[id as usize].view.dtype)
+                (manifest.tensors[id as usize].digest, manifest.tensors[id as usize].layout.dtype())
             };
             let key = Digest::of_json(&(
                 "diff",
@@ -63,13 +63,13 @@ impl Export {
     async fn measure(&self, old: &Arc<Manifest>, new: &Arc<Manifest>, pairing: &Pairing) -> Result<Vec<Difference>> {
         let mut tasks = Vec::new();
         for (index, &(a, b)) in pairing.to_measure.iter().enumerate() {
-            let a = &old.tensors[a as usize].view;
-            let b = &new.tensors[b as usize].view;
+            let a = &old.tensors[a as usize].layout;
+            let b = &new.tensors[b as usize].layout;
             let sources = [Source::new(old, a.clone()), Source::new(new, b.clone())];
             for elements in steps(a.numel(), a.step().max(b.step())) {
                 let parts: Vec<_> = sources.iter().map(|source| source.part(elements.clone())).collect();
-                if a.dtype != b.dtype || parts[0].chunks().is_none_or(|chunks| Some(chunks) != parts[1].chunks()) {
-                    tasks.push((parts, (index, a.dtype, b.dtype)));
+                if a.dtype() != b.dtype() || parts[0].chunks().is_none_or(|chunks| Some(chunks) != parts[1].chunks()) {
+                    tasks.push((parts, (index, a.dtype(), b.dtype())));
                 }
             }
         }

@@ -55,14 +55,29 @@ impl Prepared {
 fn tasks<T: Copy>(plan: &Plan, range: Range<u64>, tag: T) -> Vec<Task<(T, Output)>> {
     let mut current: Option<Arc<Source>> = None;
     let task = |output: Output| {
-        let Output::Values { view, elements, .. } = &output else { return (Vec::new(), (tag, output)) };
-        current.take_if(|source| !source.is_of(view));
+        let Output::Values { layout, elements, .. } = &output else { return (Vec::new(), (tag, output)) };
+        current.take_if(|source| !source.is_of(layout));
         (
-            vec![current.get_or_insert_with(|| Source::new(&plan.manifest, view.clone())).part(elements.clone())],
+            vec![current.get_or_insert_with(|| Source::new(&plan.manifest, layout.clone())).part(elements.clone())],
             (tag, output),
         )
     };
     plan.outputs(range).into_iter().map(task).collect()
+}
+
+fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
+    match version.status {
+        Status::Ready => Ok(version.ids.weights),
+        status => Err(ExportError::NotReady { at: version.at(), status: status.name() }),
+    }
+}
+
+fn original_of(version: &Version) -> Result<HolderId, ExportError> {
+    version
+        .summary
+        .original_kept
+        .then_some(version.ids.source)
+        .ok_or_else(|| ExportError::OriginalReleased(version.at()))
 }
 
 /// Gives weights and files back, and compares them.
@@ -79,18 +94,12 @@ impl Export {
 
     /// The manifest of the weights that a plain download gives.
     pub async fn weights(&self, version: &Version) -> Result<Arc<Manifest>> {
-        match version.status {
-            Status::Ready => self.manifest(version.ids.weights).await,
-            status => Err(ExportError::NotReady { at: version.at(), status: status.name() }.into()),
-        }
+        self.manifest(weights_of(version)?).await
     }
 
+    /// The manifest of the upload.
     pub async fn source(&self, version: &Version) -> Result<Arc<Manifest>> {
-        if version.summary.original_kept {
-            self.manifest(version.ids.source).await
-        } else {
-            Err(ExportError::OriginalReleased(version.at()).into())
-        }
+        self.manifest(original_of(version)?).await
     }
 
     pub async fn select(&self, version: &Version, download: &Download) -> Result<Selected> {
@@ -99,16 +108,21 @@ impl Export {
         let own =
             version.summary.normalization.cast.as_ref().map(|cast| cast.recipe()).filter(|_| download.key.is_none());
         let recipe = download.casting.recipe(own.as_ref())?;
+        let subset = download.subset();
         let stored = match &recipe {
             Some(_) if recipe == own && (download.casting.dtype.is_none() || version.status == Status::Ready) => {
-                Some(self.weights(version).await?)
+                Some(self.chunks.manifest_with(weights_of(version)?, subset.as_ref()).await?)
             }
             Some(recipe) if download.key.is_none() => self.stored_cast(version, recipe).await?,
             _ => None,
         };
         let (manifest, recipe) = match stored {
             Some(manifest) => (manifest, None),
-            None => (self.source(version).await?, recipe),
+            None => {
+                // What a cast does to one weight depends on the others.
+                let subset = subset.filter(|_| recipe.is_none());
+                (self.chunks.manifest_with(original_of(version)?, subset.as_ref()).await?, recipe)
+            }
         };
         Ok(cpu::run(move || Selected::new(manifest, &download, recipe.as_ref())).await?)
     }
@@ -165,6 +179,19 @@ impl Export {
         })
     }
 
+    /// The file of a holder that has this digest, if it has one.
+    pub(super) async fn stream_file(
+        &self,
+        holder: HolderId,
+        sha256: Digest,
+    ) -> Result<Option<BoxStream<'static, Result<Bytes>>>> {
+        let manifest = self.chunks.manifest(holder).await?;
+        let Some(file) = manifest.files.iter().find(|file| file.sha256 == sha256) else { return Ok(None) };
+        let plan = Plan::of_file(&manifest, file);
+        let whole = 0..plan.len;
+        self.stream_plan(plan, whole).await.map(Some)
+    }
+
     /// A result that depends on nothing but its key. Failing to remember it is no error.
     async fn cached(&self, key: Digest, compute: impl Future<Output = Result<Vec<u8>>>) -> Result<Vec<u8>> {
         if let Some(known) = self.catalog.read().await?.cached(key).await? {
@@ -217,6 +244,10 @@ impl Export {
             Some(selected) => self.finish(prepared.plan.etag, selected).await?,
             None => prepared.plan,
         };
+        self.stream_plan(plan, range).await
+    }
+
+    async fn stream_plan(&self, plan: Plan, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
         let batches = self.chunks.read(cpu::run(move || tasks(&plan, range, ())).await, |batch| {
             let rendered = batch
                 .map(|task| task.map(|(((), output), mut values)| output.render(values.pop().unwrap_or_default())));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::{IngestError, Options, Publish};
 use crate::convert::CastPlan;
-use crate::formats::Upload;
 use crate::manifest::{Inspection, Item, Manifest, Scores, Weight};
 use crate::records::{
     CastInfo, Digest, Goal, Kept, Label, Purpose, Recipe, Status, Summary, Time, Version, VersionIds, Warning, quoted,
@@ -24,10 +23,10 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of(publish: &Publish, upload: &Upload) -> Self {
+    pub fn of<'a>(publish: &Publish, files: impl ExactSizeIterator<Item = (&'a String, Digest)>) -> Self {
         // A lone file is the same file under any name.
-        let is_named = upload.files.len() > 1;
-        let mut files: Vec<_> = upload.files.iter().map(|file| (file.sha256, is_named.then_some(&file.name))).collect();
+        let is_named = files.len() > 1;
+        let mut files: Vec<_> = files.map(|(name, sha256)| (sha256, is_named.then_some(name))).collect();
         files.sort();
         let contents = Digest::of_json(&files);
         let options = Options { sha256: Vec::new(), upload: Vec::new(), ..publish.options.clone() };
@@ -101,7 +100,7 @@ impl Accepted {
 fn describe_cast(summary: &mut Summary, manifest: &Manifest, recipe: &Recipe, plan: &CastPlan) {
     summary.weights.dtypes.clear();
     for (_, id, tensor) in manifest.dense() {
-        let dtype = plan.conversions.get(&id).map_or(tensor.view.dtype, |conversion| conversion.to);
+        let dtype = plan.conversions.get(&id).map_or(tensor.layout.dtype(), |conversion| conversion.to);
         *summary.weights.dtypes.entry(dtype).or_default() += 1;
     }
     summary.warnings.extend(plan.warnings.clone());

@@ -11,6 +11,7 @@ use futures_util::{Stream, TryStreamExt};
 
 use super::forecast::ForecastWriter;
 use super::publish::Stored;
+use super::resumable::Added;
 use super::spool::Spooling;
 use super::spool_writer::SpoolWriter;
 use super::{Ingest, Publish};
@@ -18,7 +19,7 @@ use crate::chunks::{Data, Lease, NewChunk, Writer};
 use crate::cpu;
 use crate::formats::{FORECAST_BYTES, Recent, Upload};
 use crate::manifest::{ChunkForecast, Inspection, Manifest, Scans, Spooled, inspect};
-use crate::records::HolderId;
+use crate::records::{Digest, HolderId};
 use crate::registry::{Result, Stopwatch};
 
 /// How much is taken from the body at a time.
@@ -31,6 +32,8 @@ pub struct Draft<'a> {
     /// Made when there is first something to write.
     output: Option<Output>,
     scans: Scans,
+    /// The resumable uploads among its files.
+    pub(super) uploads: Vec<Added>,
 }
 
 struct Output {
@@ -65,11 +68,16 @@ pub async fn take_frames(body: &mut (impl Stream<Item = Result<Bytes>> + Unpin),
 impl<'a> Draft<'a> {
     /// It must be given to [`Ingest::publish`] or be abandoned. One that is dropped leaves work for the collector.
     pub fn new(ingest: &'a Ingest, publish: &'a Publish, spooling: Spooling) -> Self {
-        Self { ingest, publish, spooling, output: None, scans: Scans::default() }
+        Self { ingest, publish, spooling, output: None, scans: Scans::default(), uploads: Vec::new() }
     }
 
     pub fn upload(&self) -> Upload {
         self.spooling.upload()
+    }
+
+    /// The SHA-256 of the file that was added last.
+    pub(super) fn last_digest(&self) -> Option<Digest> {
+        self.spooling.files.last().map(|file| file.sha256)
     }
 
     pub async fn add(&mut self, name: &str, body: impl Stream<Item = Result<Bytes>>) -> Result<()> {
@@ -141,19 +149,16 @@ impl<'a> Draft<'a> {
     ) -> Result<Stored<'_>> {
         let bases = self.ingest.chunks.bases(manifest, parent).await;
         let Output { lease, writer } = begin(self.ingest, &mut self.output).await?;
-        let write = async {
-            let mut counts = vec![0; manifest.storages.len()];
-            for chunk in chunks {
-                let storage = chunk.storage as usize;
-                let index = counts[storage];
-                counts[storage] += 1;
-                let base = bases.as_ref().and_then(|bases| bases.chunk(chunk.storage, index, chunk.len()));
-                let hash = manifest.storages[storage].chunks[index];
-                writer.add(NewChunk { hash, dtype: chunk.dtype, base, data: Data::Spooled(chunk) }).await?;
-            }
-            writer.finish(manifest.chunks()).await
-        };
-        let (bytes, ()) = tokio::try_join!(write, self.ingest.chunks.put_manifest(lease.holder, manifest))?;
+        let mut counts = vec![0; manifest.storages.len()];
+        for chunk in chunks {
+            let storage = chunk.storage as usize;
+            let index = counts[storage];
+            counts[storage] += 1;
+            let base = bases.as_ref().and_then(|bases| bases.chunk(chunk.storage, index, chunk.len()));
+            let hash = manifest.storages[storage].chunks[index];
+            writer.add(NewChunk { hash, dtype: chunk.dtype, base, data: Data::Spooled(chunk) }).await?;
+        }
+        let bytes = writer.finish(manifest).await?;
         Ok(Stored { lease, bytes })
     }
 

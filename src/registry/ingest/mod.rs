@@ -4,6 +4,8 @@ mod accept;
 mod draft;
 mod forecast;
 mod goals;
+mod keyed;
+mod opened;
 mod options;
 mod publish;
 mod repair;
@@ -15,6 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use draft::Draft;
+pub use keyed::{DraftRef, NewFile};
 pub use options::{Labels, Options, Publish};
 pub use publish::Published;
 pub use spool::Spool;
@@ -22,7 +25,7 @@ pub use spool::Spool;
 use crate::catalog::Catalog;
 use crate::chunks::ChunkStore;
 use crate::records::{Digest, VersionRef};
-use crate::registry::{Derive, Promote};
+use crate::registry::{Derive, Export, Promote};
 
 #[derive(Debug, thiserror::Error)]
 pub enum IngestError {
@@ -36,6 +39,12 @@ pub enum IngestError {
     OriginalNeeded(String),
     #[error("the parent `{0}` does not exist")]
     UnknownParent(VersionRef),
+    #[error(
+        "the draft no longer has the file `{0}` that this publish began with; send it again if need be, and publish again"
+    )]
+    DraftFileGone(String),
+    #[error("the database went back to an earlier state during this publish, and nothing was stored; publish again")]
+    Restored,
     #[error("the upload has {received} of its {size} bytes; continue from that offset")]
     UploadOffset { received: u64, size: u64 },
     #[error("the upload is over the limit of {0} bytes, which the server's --max-upload sets")]
@@ -55,6 +64,7 @@ pub enum IngestError {
 pub struct Ingest {
     pub(super) catalog: Catalog,
     pub(super) chunks: ChunkStore,
+    pub(super) export: Export,
     pub(super) promote: Promote,
     pub(super) derive: Derive,
     pub(super) spool: Arc<Path>,

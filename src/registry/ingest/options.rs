@@ -90,5 +90,13 @@ pub struct Publish {
     pub options: Options,
     pub labels: Labels,
     pub idempotency_key: Option<String>,
+    /// Of a draft that has a key. It works as an idempotency key, except that a failed cast can be tried again.
+    pub repeat_key: Option<String>,
     pub actor: String,
+}
+
+impl Publish {
+    pub(super) fn replay_keys(&self) -> impl Iterator<Item = &String> {
+        self.idempotency_key.iter().chain(&self.repeat_key)
+    }
 }

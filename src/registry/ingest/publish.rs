@@ -1,4 +1,5 @@
-//! Publishing: read and check everything, store the chunks under a lease, then make the version in one transaction.
+//! Publishing: read and check everything, store the chunks under a lease, make the version in one transaction, and
+//! answer once its record is in the bucket.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -30,15 +31,36 @@ pub struct Stored<'a> {
 impl Ingest {
     pub async fn publish(&self, mut draft: Draft<'_>, stopwatch: &mut Stopwatch) -> Result<Published> {
         let publish = draft.publish;
-        let identity = Identity::of(publish, &draft.upload());
+        let identity = Identity::of(publish, draft.upload().files.iter().map(|file| (&file.name, file.sha256)));
         let outcome = self.make_version(&mut draft, identity, stopwatch).await;
+        let uploads = std::mem::take(&mut draft.uploads);
         draft.end(outcome.as_ref().ok().map(|published| published.version.ids.source)).await;
-        let mut published = outcome?;
+        let published = outcome?;
+        if publish.options.dry_run {
+            return Ok(published);
+        }
+        self.release_uploads(uploads, published.version.ids.source).await;
+        self.acknowledge(publish, identity.request, published, stopwatch).await
+    }
+
+    /// Waits until a version can be recovered from the bucket and, if the request asks for that, for its cast.
+    pub(super) async fn acknowledge(
+        &self,
+        publish: &Publish,
+        request: Digest,
+        mut published: Published,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Published> {
+        let model = published.version.ids.model;
+        let number = published.version.version;
+        self.chunks.record_version(model, number).await?;
+        stopwatch.lap("record");
         let job = published.version.job.as_ref().map(|job| job.id);
         if let Some(job) = job.filter(|_| publish.options.wait != Some(false)) {
             published.version = self.derive.await_job(job, &published.version).await?;
+            self.chunks.record_version(model, number).await?;
             stopwatch.lap("cast");
-            remember(&mut self.catalog.write().await?, publish, identity.request, &published).await?;
+            remember(&mut self.catalog.write().await?, publish, request, &published).await?;
         }
         Ok(published)
     }
@@ -51,12 +73,10 @@ impl Ingest {
     ) -> Result<Published> {
         let publish = draft.publish;
         publish.options.check()?;
-        let model = self.catalog.read().await?.model_id(&publish.model).await?;
-        if let Some(model) = model.filter(|_| !publish.options.dry_run)
-            && let Some(published) = replayed(&mut self.catalog.read().await?, model, publish, identity.request).await?
-        {
+        if let Some(published) = self.replay(publish, identity.request).await? {
             return Ok(published);
         }
+        let model = self.catalog.read().await?.model_id(&publish.model).await?;
         let parent = self.parent(publish).await?;
         let mut inspection = draft.inspect(stopwatch).await?;
         let chunks = std::mem::take(&mut inspection.chunks);
@@ -89,6 +109,15 @@ impl Ingest {
         let own_repair = repairs.into_iter().find(|job| job.at() == version.at());
         version.job = own_repair.or(version.job.take());
         Ok(published)
+    }
+
+    /// The answer to an earlier publish that had one of this one's keys.
+    pub(super) async fn replay(&self, publish: &Publish, request: Digest) -> Result<Option<Published>> {
+        let mut conn = self.catalog.read().await?;
+        match conn.model_id(&publish.model).await? {
+            Some(model) if !publish.options.dry_run => replayed(&mut conn, model, publish, request).await,
+            _ => Ok(None),
+        }
     }
 
     pub(super) async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
@@ -129,7 +158,14 @@ impl Ingest {
         accepted: &Accepted,
         stored: Option<Stored<'_>>,
     ) -> Result<Option<Published>> {
+        let is_behind = self.chunks.head().await?.is_behind;
         let mut tx = self.catalog.begin().await?;
+        // Only now may the database have learnt that a chunk which it offered has left the bucket.
+        if let Some(stored) = stored.filter(|_| is_behind)
+            && tx.has_damaged_chunks(stored.lease.holder).await?
+        {
+            return Err(IngestError::Restored.into());
+        }
         let model = tx.lock_or_create_model(&publish.model).await?;
         if let Some(published) = replayed(&mut tx, model.id, publish, accepted.request).await? {
             return Ok(Some(published));
@@ -181,17 +217,28 @@ impl Ingest {
 }
 
 async fn replayed(conn: &mut Conn, model: ModelId, publish: &Publish, request: Digest) -> Result<Option<Published>> {
-    let Some(key) = &publish.idempotency_key else { return Ok(None) };
-    match conn.replay(model, key).await? {
-        Some(replay) if replay.request != request => Err(IngestError::KeyReused.into()),
-        Some(replay) => Ok(Some(serde_json::from_str(&replay.answer).map_err(std::io::Error::other)?)),
-        None => Ok(None),
+    for key in publish.replay_keys() {
+        let Some(replay) = conn.replay(model, key).await? else { continue };
+        if replay.request != request {
+            return Err(IngestError::KeyReused.into());
+        }
+        let mut published: Published = serde_json::from_str(&replay.answer).map_err(std::io::Error::other)?;
+        let counts =
+            |version: &Version| version.status != Status::Failed || publish.idempotency_key.as_ref() == Some(key);
+        if let Some(version) = conn.version(&published.version.at()).await?.filter(counts) {
+            // An answer does not carry them.
+            published.version.ids = version.ids;
+            return Ok(Some(published));
+        }
     }
+    Ok(None)
 }
 
 async fn remember(conn: &mut Conn, publish: &Publish, request: Digest, published: &Published) -> Result<()> {
-    let Some(key) = &publish.idempotency_key else { return Ok(()) };
-    Ok(conn.put_replay(published.version.ids, key, request, json!(published).to_string()).await?)
+    for key in publish.replay_keys() {
+        conn.put_replay(published.version.ids, key, request, json!(published).to_string()).await?;
+    }
+    Ok(())
 }
 
 async fn insert(
@@ -202,7 +249,7 @@ async fn insert(
     purpose: Purpose,
 ) -> Result<Version> {
     let Accepted { version, recipe, fingerprint, .. } = accepted;
-    let source = stored.lease.settle(tx).await?;
+    let source = stored.lease.settle_content(tx).await?;
     let new = NewVersion {
         model,
         status: if recipe.is_some() { Status::Converting } else { Status::Ready },

@@ -1,19 +1,26 @@
-//! Resumable uploads. Their bytes are chunks in the store, so any replica can continue one, even after a restart.
+//! Resumable uploads. Their bytes are staged in the store, so any replica can continue one, even after a restart.
+//! Once one is published it reads from its version instead, so it can be published again and is still stored once.
 
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, TryStreamExt};
 
+use super::opened::Opened;
 use crate::catalog::Resumable;
-use crate::chunks::{Data, NewChunk, Writer};
-use crate::cpu;
-use crate::records::{Digest, Time, random_id};
+use crate::chunks::Stager;
+use crate::records::{Digest, HolderId, Time};
 use crate::registry::{Caller, Draft, Error, Ingest, IngestError, Result};
 use crate::tensor::BLOCK;
 
 /// The most that a crash makes a client send again.
 const SAVE_EVERY: u64 = 8 * BLOCK;
+
+/// An upload that a draft has read.
+pub(super) struct Added {
+    upload: Resumable,
+    sha256: Digest,
+}
 
 impl Ingest {
     pub async fn create_upload(
@@ -25,19 +32,7 @@ impl Ingest {
         expiry: Duration,
     ) -> Result<Resumable> {
         let mut tx = self.catalog.begin().await?;
-        let expires_at = Time::now() + expiry;
-        let holder = tx.new_holder(expires_at).await?;
-        let upload = Resumable {
-            id: random_id(),
-            holder,
-            owner: caller.id.to_string(),
-            name,
-            metadata,
-            size,
-            received: 0,
-            expires_at,
-        };
-        tx.insert_upload(&upload).await?;
+        let upload = tx.insert_upload(&caller.id.to_string(), &name, &metadata, size, Time::now() + expiry).await?;
         tx.commit().await?;
         Ok(upload)
     }
@@ -49,7 +44,9 @@ impl Ingest {
     }
 
     pub async fn delete_upload(&self, upload: &Resumable) -> Result<()> {
-        Ok(self.catalog.write().await?.set_lease(upload.holder, Time(0)).await.map(drop)?)
+        self.catalog.write().await?.delete_upload(upload).await?;
+        self.chunks.discard([upload.holder]).await;
+        Ok(())
     }
 
     /// Appends a body. What arrived before it broke off is kept.
@@ -85,29 +82,17 @@ impl Ingest {
     async fn save(&self, upload: &mut Resumable, bytes: Bytes, expiry: Duration) -> Result<()> {
         let from = upload.received;
         let to = from + bytes.len() as u64;
-        let cut = move || {
-            bytes
-                .chunks(BLOCK as usize)
-                .map(|block| NewChunk {
-                    hash: Digest::of(block),
-                    dtype: None,
-                    base: None,
-                    data: Data::Memory(bytes.slice_ref(block)),
-                })
-                .collect()
-        };
-        let chunks: Vec<NewChunk> = cpu::run(cut).await;
-        let parts: Vec<(u64, Digest)> =
-            (from..).step_by(BLOCK as usize).zip(chunks.iter().map(|chunk| chunk.hash)).collect();
-        let mut writer = Writer::new(&self.chunks, upload.holder);
-        for chunk in chunks {
-            writer.add(chunk).await?;
+        let mut stager = Stager::new(&self.chunks, upload.holder);
+        let mut parts = Vec::new();
+        let mut start = from;
+        for chunk in stager.add(bytes).await? {
+            parts.push((start, chunk.hash));
+            start += chunk.len;
         }
-        writer.seal().await?;
+        stager.seal().await?;
         let mut tx = self.catalog.begin().await?;
         upload.expires_at = Time::now() + expiry;
-        tx.renew_lease(upload.holder, upload.expires_at).await?;
-        if !tx.append_to_upload(&upload.id, from, to, &parts).await? {
+        if !tx.append_to_upload(upload, to, &parts).await? {
             let current = tx.upload(&upload.id).await?.ok_or_else(|| Error::not_found("upload", &upload.id))?;
             return Err(IngestError::UploadOffset { received: current.received, size: current.size }.into());
         }
@@ -115,17 +100,58 @@ impl Ingest {
         Ok(tx.commit().await?)
     }
 
-    /// Adds a finished upload to a draft. It stays until it expires or is deleted, so the publish can be retried.
-    pub async fn add_upload(&self, id: &str, caller: &Caller, draft: &mut Draft<'_>) -> Result<()> {
-        let upload = self.upload(id, caller).await?;
-        if upload.received < upload.size {
-            return Err(IngestError::UploadOffset { received: upload.received, size: upload.size }.into());
+    /// Opens a finished upload. It stays until it expires or is deleted, so a publish can be retried.
+    pub(super) async fn open_upload(&self, id: &str, caller: &Caller) -> Result<(Resumable, Opened)> {
+        // A second look finds it in its version, if it is published between the first and the pin.
+        for _ in 0..2 {
+            let hashes = self.catalog.read().await?.upload_chunks(id).await?;
+            let upload = self.upload(id, caller).await?;
+            if upload.received < upload.size {
+                return Err(IngestError::UploadOffset { received: upload.received, size: upload.size }.into());
+            }
+            let opened = match upload.source.zip(upload.sha256) {
+                Some((source, sha256)) => self.open_published(source, sha256).await?,
+                None if hashes == self.catalog.read().await?.upload_chunks(id).await? => {
+                    self.open_staged(upload.holder, hashes).await?
+                }
+                None => None,
+            };
+            if let Some(opened) = opened {
+                return Ok((upload, opened));
+            }
         }
-        let hashes = self.catalog.read().await?.upload_chunks(id).await?;
-        draft.add(&upload.name, self.chunks.read_chunks(hashes).await?.err_into()).await?;
-        match draft.upload().files.last().is_some_and(|file| file.region.len() == upload.size) {
-            true => Ok(()),
-            false => Err(Error::not_found("upload", id)),
+        Err(Error::not_found("upload", id))
+    }
+
+    pub async fn add_upload(&self, id: &str, caller: &Caller, draft: &mut Draft<'_>) -> Result<()> {
+        let (upload, opened) = self.open_upload(id, caller).await?;
+        self.read_opened(opened, |body| draft.add(&upload.name, body)).await?;
+        let sha256 = draft.last_digest().expect("a file was just added");
+        draft.uploads.push(Added { upload, sha256 });
+        Ok(())
+    }
+
+    /// Points uploads at the source that has their files, and frees their staged bytes. If that fails, they expire.
+    pub(super) async fn release_uploads(&self, uploads: Vec<Added>, source: HolderId) {
+        if uploads.is_empty() {
+            return;
+        }
+        let release = async {
+            let manifest = self.chunks.manifest(source).await?;
+            let mut released = Vec::new();
+            let mut tx = self.catalog.begin().await?;
+            for Added { upload, sha256 } in uploads {
+                let is_kept = manifest.files.iter().any(|file| file.sha256 == sha256);
+                if is_kept && tx.mark_upload_published(&upload.id, source, sha256).await? {
+                    released.push(upload.holder);
+                }
+            }
+            tx.commit().await?;
+            self.chunks.discard(released).await;
+            Result::<()>::Ok(())
+        };
+        if let Err(error) = release.await {
+            tracing::warn!(%error, "published uploads were left to expire");
         }
     }
 }

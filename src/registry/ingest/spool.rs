@@ -28,7 +28,7 @@ pub struct Spooling {
     pub file: Region,
     len: u64,
     reserved: u64,
-    files: Vec<UploadedFile>,
+    pub(super) files: Vec<UploadedFile>,
 }
 
 impl Spool {

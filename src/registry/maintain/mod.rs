@@ -1,11 +1,11 @@
-//! What an operator runs: retention and collection, checks, and totals.
+//! What an operator runs: retention and collection, checks, recovery, and totals.
 
 mod retention;
 
 use serde_json::json;
 
 use crate::catalog::{Catalog, RetentionCandidate};
-use crate::chunks::{Checked, ChunkStore, Collected, Collection};
+use crate::chunks::{Checked, ChunkStore, Collected, Collection, Recovered};
 use crate::records::{ModelName, Totals};
 use crate::registry::{Error, LookupError, Result, lock};
 
@@ -37,8 +37,18 @@ impl Maintain {
         Ok(self.chunks.fsck().await?)
     }
 
+    pub async fn recover(&self) -> Result<Recovered> {
+        Ok(self.chunks.recover().await?)
+    }
+
+    /// Writes whatever the bucket lacks for a recovery.
+    pub async fn catch_up(&self) -> Result<()> {
+        Ok(self.chunks.catch_up().await?)
+    }
+
     /// Applies retention, and frees what nothing needs.
     pub async fn collect(&self, collection: &Collection, actor: &str) -> Result<Collected> {
+        self.chunks.current_head().await?;
         let mut versions = Vec::new();
         let mut doomed = Vec::new();
         let models = self.catalog.read().await?.models_with_retention().await?;
@@ -61,13 +71,13 @@ impl Maintain {
             points.extend(tx.model_metrics(model.id, Some(metric)).await?.into_iter().map(|named| named.point));
         }
         let expired = retention::expired(&settings, tx.retention_candidates(model.id).await?, points);
-        if !dry_run {
+        if !dry_run && !expired.is_empty() {
             for version in &expired {
                 tx.delete_version(version.id).await?;
                 let detail = json!({"version": version.number, "cause": "retention"});
                 tx.audit(actor, "version.delete", Some(name), detail).await?;
             }
-            tx.commit().await?;
+            self.chunks.commit_durably(tx, model).await?;
         }
         Ok(expired)
     }

@@ -75,7 +75,7 @@ impl Models {
         if let Some(key) = &key {
             tx.put_replay(ids, key, request, json!(imported).to_string()).await?;
         }
-        tx.commit().await?;
+        self.chunks.commit(tx, model).await?;
         Ok(imported)
     }
 

@@ -134,12 +134,12 @@ impl Models {
         }
         tx.set_settings(model.id, &settings).await?;
         tx.audit(actor, "model.update", Some(name), json!(settings)).await?;
-        tx.commit().await?;
+        self.chunks.commit(tx, model).await?;
         self.model(name).await
     }
 
     pub async fn patch_version(&self, at: &VersionRef, patch: VersionPatch, actor: &str) -> Result<Version> {
-        let (mut tx, _) = lock(&self.catalog, &at.model).await?;
+        let (mut tx, model) = lock(&self.catalog, &at.model).await?;
         let mut version = find_version(&mut tx, at).await?;
         let id = version.ids.version;
         version.description = patch.description.unwrap_or(version.description);
@@ -159,11 +159,13 @@ impl Models {
         let detail = json!({"version": version.version, "tags": patch.tags, "metrics": patch.metrics});
         tx.audit(actor, "version.update", Some(&at.model), detail).await?;
         let version = tx.version_by_id(id).await?;
-        tx.commit().await?;
+        self.chunks.commit(tx, model).await?;
         Ok(version)
     }
 
     pub async fn delete_version(&self, at: &VersionRef, actor: &str) -> Result<()> {
+        // Refused whole while the bucket is away, because only a tombstone there makes it final.
+        self.chunks.head().await?;
         let (mut tx, model) = lock(&self.catalog, &at.model).await?;
         let version = find_version(&mut tx, at).await?;
         if !version.aliases.is_empty() {
@@ -173,10 +175,11 @@ impl Models {
         }
         tx.delete_version(version.ids.version).await?;
         tx.audit(actor, "version.delete", Some(&at.model), json!({"version": version.version})).await?;
-        Ok(tx.commit().await?)
+        Ok(self.chunks.commit_durably(tx, model).await?)
     }
 
     pub async fn delete_model(&self, name: &ModelName, actor: &str) -> Result<()> {
+        self.chunks.head().await?;
         let (mut tx, model) = lock(&self.catalog, name).await?;
         let found = tx.models(&[model.id]).await?.pop().ok_or_else(|| LookupError::NoModel(name.clone()))?;
         if !found.aliases.is_empty() {
@@ -186,6 +189,6 @@ impl Models {
         }
         tx.delete_model(model.id).await?;
         tx.audit(actor, "model.delete", Some(name), json!({"versions": found.versions})).await?;
-        Ok(tx.commit().await?)
+        Ok(self.chunks.commit_durably(tx, model).await?)
     }
 }

@@ -21,7 +21,7 @@ pub enum PromoteError {
     Aliased(Vec<String>),
     #[error("alias `{alias}` is at {found}, not the expected {expected}")]
     Moved { alias: AliasName, expected: String, found: String },
-    #[error("alias `{0}` has no earlier holder that still exists")]
+    #[error("alias `{0}` has no earlier version that still exists")]
     NothingToRollBack(AliasName),
     #[error("the gate of `{alias}` refuses this version: {}. To move it anyway, give a reason in `override`", .checks.iter().map(|check| check.detail.as_str()).collect::<Vec<_>>().join("; "))]
     Gate { alias: AliasName, checks: Vec<FailedCheck> },
@@ -166,7 +166,7 @@ impl Promote {
         };
         let mover = Mover { actor: actor.into(), ticket: model.ticket, override_reason: request.override_reason };
         self.promote(&mut tx, alias, &version, cause, &mover).await?;
-        tx.commit().await?;
+        self.chunks.commit(tx, model).await?;
         Ok(Alias { model: name.clone(), alias: alias.to_string(), version: version.version })
     }
 
@@ -176,7 +176,7 @@ impl Promote {
         let mover = Mover { actor: actor.into(), ticket: model.ticket, override_reason: None };
         tx.move_alias(model.id, alias, Some(from), None, Cause::Delete, &mover).await?;
         tx.audit(actor, "alias.delete", Some(name), json!({"alias": alias, "from": from})).await?;
-        Ok(tx.commit().await?)
+        Ok(self.chunks.commit(tx, model).await?)
     }
 
     /// Newest first.

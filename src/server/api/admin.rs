@@ -28,7 +28,7 @@ pub struct CollectOptions {
     /// Report what would go, and change nothing.
     #[serde(deserialize_with = "flag")]
     dry_run: bool,
-    /// Also list the store, for objects that the database does not know.
+    /// Also scan every row, and list the store for objects that the database does not know.
     #[serde(deserialize_with = "flag")]
     sweep: bool,
 }

@@ -16,6 +16,7 @@ use super::problem::Problem;
     security(("token" = []), ()),
     tags(
         (name = "versions", description = "Publish checkpoints, and look at them"),
+        (name = "drafts", description = "Collect a checkpoint's files from several machines, then publish them"),
         (name = "downloads", description = "Get weights and files back"),
         (name = "models"),
         (name = "aliases", description = "Promote versions, through gates"),
@@ -34,6 +35,7 @@ fn path_parameter(path: &str, name: &str) -> Value {
         "model" => ("The model's name.", word, json!("resnet")),
         "ref" => ("A version number, an alias, or `latest`.", word, json!("latest")),
         "alias" => ("The alias.", word, json!("prod")),
+        "key" => ("The draft's key, which the caller chooses.", word, json!("step-4000")),
         "name" => ("The file's name, which may be a relative path.", json!({"type": "string"}), json!("config.json")),
         "id" if !path.starts_with("/v1/uploads") => {
             ("Its id.", json!({"type": "integer", "format": "int64"}), json!(1))

@@ -6,6 +6,7 @@ mod analysis;
 mod body;
 mod document;
 mod downloads;
+mod drafts;
 pub mod extract;
 pub mod guard;
 mod jobs;
@@ -51,7 +52,7 @@ pub struct App {
     pub stall_timeout: Duration,
     /// The default grace period of a collection.
     pub trash_grace: Duration,
-    /// How long a resumable upload lasts after its last byte.
+    /// How long a resumable upload or a draft lasts after its last byte.
     pub upload_expiry: Duration,
     /// Weights larger than this are sharded under `/hf`.
     pub shard_size: u64,
@@ -70,6 +71,10 @@ fn documented() -> OpenApiRouter<App> {
             publish::publish_named
         ))
         .routes(routes!(versions::list_tensors))
+        .routes(routes!(drafts::put_draft_file))
+        .routes(routes!(drafts::publish_draft))
+        .routes(routes!(drafts::list_drafts))
+        .routes(routes!(drafts::get_draft, drafts::delete_draft))
         .routes(routes!(downloads::download))
         .routes(routes!(downloads::download_sha256))
         .routes(routes!(downloads::download_file))

@@ -91,6 +91,8 @@ fn of_ingest(error: &IngestError) -> Problem {
         IngestError::KeyReused => stated(422, "idempotency_key_reused"),
         IngestError::OriginalNeeded(_) => stated(422, "original_needed"),
         IngestError::UnknownParent(_) => stated(422, "unknown_parent"),
+        IngestError::DraftFileGone(_) => stated(409, "draft_changed"),
+        IngestError::Restored => stated(503, "database_restored"),
         IngestError::UploadOffset { .. } => stated(409, "upload_offset"),
         IngestError::TooLarge(_) => stated(413, "too_large"),
         IngestError::Busy => stated(429, "busy"),
@@ -144,6 +146,8 @@ fn of_chunks(error: &ChunkError) -> Problem {
         ChunkError::Damaged(_) | ChunkError::DamagedManifest => stated(500, "damaged"),
         ChunkError::Collected(_) => stated(404, "not_found"),
         ChunkError::LeaseLost => stated(503, "lease_lost"),
+        ChunkError::Newer(_) => stated(500, "internal"),
+        ChunkError::Behind => stated(409, "database_behind"),
         ChunkError::Full => full(error),
         ChunkError::Bucket(_) => {
             Problem::new(503, "store_unavailable", "the object store is unavailable; try again shortly")

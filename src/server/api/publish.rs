@@ -33,7 +33,7 @@ pub struct Bytes(Vec<u8>);
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 #[expect(dead_code, reason = "it only describes parameters")]
-struct Extras {
+pub struct Extras {
     /// Any number of `tag.NAME` and `metric.NAME` parameters, such as `{"tag.team": "vision", "metric.top1": "0.76"}`.
     #[param(style = Form, explode, example = json!({}))]
     labels: Option<std::collections::BTreeMap<String, String>>,
@@ -56,22 +56,11 @@ struct Extras {
 pub async fn publish(
     State(app): State<App>,
     route: Route,
-    mut query: RawQuery,
+    query: RawQuery,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Response> {
-    let tags = query.take("tag")?.into_iter().collect();
-    let labels =
-        Labels { tags, metrics: query.take("metric")?.into_iter().map(|(name, value)| (name, Real(value))).collect() };
-    let publish = Publish {
-        model: route.model()?,
-        options: Options { casting: query.group()?, reading: query.group()?, ..query.last_group()? },
-        labels,
-        idempotency_key: idempotency_key(&headers)?,
-        actor: route.actor().into(),
-    };
-    publish.options.check()?;
-    publish.options.parent.iter().try_for_each(|parent| route.caller.reach(&parent.model))?;
+    let publish = requested(&route, query, &headers)?;
     let spooling = app.spool.admit(body.size_hint().exact())?;
     let tasks = app.tasks.clone();
     // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
@@ -86,7 +75,27 @@ pub async fn publish(
         Ok((app.registry.ingest.publish(draft, &mut stopwatch).await?, stopwatch))
     };
     let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)??;
-    let Published { version, created } = published;
+    Ok(answer(published, &stopwatch))
+}
+
+/// What a request asks of a publish, checked as far as it can be without the files.
+pub fn requested(route: &Route, mut query: RawQuery, headers: &HeaderMap) -> Answer<Publish> {
+    let tags = query.take("tag")?.into_iter().collect();
+    let metrics = query.take("metric")?.into_iter().map(|(name, value)| (name, Real(value))).collect();
+    let publish = Publish {
+        model: route.model()?,
+        options: Options { casting: query.group()?, reading: query.group()?, ..query.last_group()? },
+        labels: Labels { tags, metrics },
+        idempotency_key: idempotency_key(headers)?,
+        repeat_key: None,
+        actor: route.actor().into(),
+    };
+    publish.options.check()?;
+    publish.options.parent.iter().try_for_each(|parent| route.caller.reach(&parent.model))?;
+    Ok(publish)
+}
+
+pub fn answer(Published { version, created }: Published, stopwatch: &Stopwatch) -> Response {
     let (status, location) = match &version.job {
         Some(job) => (StatusCode::ACCEPTED, format!("/v1/jobs/{}", job.id)),
         None => (
@@ -96,7 +105,7 @@ pub async fn publish(
     };
     let timing: Vec<String> = stopwatch.laps.iter().map(|(stage, ms)| format!("{stage};dur={ms:.1}")).collect();
     let location = AppendHeaders((version.version > 0).then_some((header::LOCATION, location)));
-    Ok((status, location, [("server-timing", timing.join(", "))], Json(version)).into_response())
+    (status, location, [("server-timing", timing.join(", "))], Json(version)).into_response()
 }
 
 /// Publish one file under a name

@@ -23,11 +23,7 @@ const BETWEEN_PARTS: u64 = 16 << 20;
 
 pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, draft: &mut Draft<'_>) -> Answer<()> {
     let options = &draft.publish.options;
-    if headers.contains_key(header::CONTENT_RANGE) {
-        return Err(Problem::invalid(
-            "a publish takes whole files, and `Content-Range` marks a part of one; resume through /v1/uploads instead",
-        ));
-    }
+    refuse_range(headers)?;
     let content_digest = content_digest(headers)?;
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let mut body = frames(body, app);
@@ -67,6 +63,15 @@ pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, 
         }
     }
     Ok(())
+}
+
+pub fn refuse_range(headers: &HeaderMap) -> Answer<()> {
+    match headers.contains_key(header::CONTENT_RANGE) {
+        true => Err(Problem::invalid(
+            "a publish takes whole files, and `Content-Range` marks a part of one; resume through /v1/uploads instead",
+        )),
+        false => Ok(()),
+    }
 }
 
 async fn parts(
@@ -119,7 +124,7 @@ fn multipart_error(error: multer::Error) -> Error {
 }
 
 /// The SHA-256 in an RFC 9530 `Content-Digest`. One that cannot be checked is refused rather than ignored.
-fn content_digest(headers: &HeaderMap) -> Answer<Option<Digest>> {
+pub fn content_digest(headers: &HeaderMap) -> Answer<Option<Digest>> {
     let parse = |value: &axum::http::HeaderValue| {
         let encoded = value
             .to_str()

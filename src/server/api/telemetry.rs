@@ -130,6 +130,8 @@ impl Telemetry {
                 ("trash_bytes", "Collected packs that are not yet deleted.", totals.trash_bytes),
                 ("damaged_chunks", "Chunks known to be damaged.", totals.damaged_chunks),
                 ("active_jobs", "Cast jobs that are queued or running.", totals.active_jobs),
+                ("unrecorded", "Changes, manifests and indexes that the bucket still lacks.", totals.unrecorded),
+                ("database_behind", "Whether the database is older than the bucket.", totals.database_behind.into()),
             ]);
         }
         let mut metrics: Vec<Box<dyn Collector>> =

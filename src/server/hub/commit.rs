@@ -51,7 +51,7 @@ async fn id_of(app: &App, version: &Version) -> Answer<String> {
     let weights = app.registry.export.weights(version).await?;
     let summary = &version.summary;
     // The variant is no larger than the weights, so below the shard size, changing it changes no file and no id.
-    let size: u64 = weights.dense().map(|(.., tensor)| tensor.view.len()).sum();
+    let size: u64 = weights.dense().map(|(.., tensor)| tensor.layout.len()).sum();
     let digest = Digest::of_json(&(
         (LAYOUT, write::VERSION, Some(app.shard_size).filter(|&limit| size > limit)),
         (&version.model, version.created_at),

@@ -15,16 +15,12 @@ import torch
 from support.checkpoints import assert_same, cast, state
 from support.client import Client, ok, problem, version_path
 from support.deployment import Deployment
-from support.operations import MIB, collect, fsck, mint, noise, numbers, packs, sample, succeeded
+from support.operations import MIB, collect, fsck, mint, noise, numbers, packs, recover, sample, succeeded
 from support.proxy import Proxy
 from support.services import SERVERS
 from support.tus import append, begin
 
 on_postgres_and_s3 = pytest.mark.parametrize("deployment", ["postgres-s3"], indirect=True)
-
-
-def set_flag(deployment, flag, value):
-    deployment.flags[deployment.flags.index(flag) + 1] = value
 
 
 def await_ready(server):
@@ -35,8 +31,8 @@ def await_ready(server):
 def test_the_server_outlives_an_outage_of_the_database(deployment, model):
     postgres = deployment.postgres
     with contextlib.closing(Proxy(postgres.port)) as proxy:
-        set_flag(
-            deployment, "--database-url", postgres.url(deployment.name).replace(f":{postgres.port}/", f":{proxy.port}/")
+        deployment.set_flag(
+            "--database-url", postgres.url(deployment.name).replace(f":{postgres.port}/", f":{proxy.port}/")
         )
         server = deployment.serve()
         server.publish(model, state(0))
@@ -150,8 +146,10 @@ def test_a_backup_of_a_running_registry_restores(deployment, model, tmp_path_fac
 
         succeeded(backup.run("fsck"))
         restored = Client(backup.serve("--auth").url, token)
-        assert collect(restored, grace=0, sweep=True)["orphans"] == 2
         assert restored.items(f"/v1/models/{model}/versions") == versions
         assert_same(restored.weights(model, 1), first)
         assert ok(restored.download(model, "prod")).content == ok(live.download(model, "prod")).content
-        assert restored.publish(model, state(3), dtype="bf16")["status"] == "ready"
+        assert restored.publish(model, state(3), dtype="bf16")["version"] == 4
+        assert recover(backup)["deleted_versions"] == [f"{model}@1"]
+        collect(restored, grace=0, sweep=True)
+        assert numbers(restored, model) == [2, 3, 4] and fsck(restored)["ok"]

@@ -17,7 +17,7 @@ WEIGHTS = {"a": randn(300_000), "b": randn(600, 500, seed=1).half(), "empty": to
 TAIL = 1000
 
 
-def with_head_start(server, model, body, query="", headers=None):
+def begun(server, model, body, query="", headers=None):
     """A publish that has written a pack, with the last `TAIL` bytes of its body still to send."""
     before = len(packs(server.deployment))
     headers = {"Content-Length": len(body)} | dict(headers or {})
@@ -42,10 +42,11 @@ def assert_nothing_stored(server):
 @pytest.mark.parametrize("save", [saved, safetensors.torch.save])
 def test_what_is_stored_early_is_stored_once_and_exactly(deployment, model, save):
     server, body = deployment.serve(), save(WEIGHTS)
-    running = with_head_start(server, model, body)
+    running = begun(server, model, body)
     assert 0 < sum(512 * file.stat().st_blocks for file in deployment.spooled()) < 8 * MIB
     version = finished(running, body)
-    assert version["stored_bytes"] == sum(packs(deployment).values()) < len(body)
+    stored = sum(packs(deployment).values())
+    assert 0.999 * stored < version["stored_bytes"] < stored < len(body)
     assert version["weights"] == ok(server.upload("unstored", body, dry_run=True)).json()["weights"]
     assert server.original(model) == body
     assert_same(server.weights(model), WEIGHTS)
@@ -73,7 +74,7 @@ def test_each_file_of_a_form_keeps_its_deltas(embedded_deployment, model):
 
     server.publish_files(model, files(0))
     form = requests.Request("POST", server.url, files=[("file", part) for part in files(1e-6).items()]).prepare()
-    finished(with_head_start(server, model, form.body, headers=form.headers), form.body)
+    finished(begun(server, model, form.body, headers=form.headers), form.body)
     assert delta_chunks(embedded_deployment) == 2
     for name, content in files(1e-6).items():
         assert ok(server.get(f"{version_path(model)}/files/{name}")).content == content
@@ -119,13 +120,13 @@ def test_a_refusal_takes_back_what_was_written(deployment, model, query, code):
     server, body = deployment.serve(), bytearray(saved(BULK | {"large": torch.tensor([1e6])}))
     if code == "checksum_mismatch":
         body[10 * MIB] ^= 1
-    assert finished(with_head_start(server, model, body, query), body, 422)["code"] == code
+    assert finished(begun(server, model, body, query), body, 422)["code"] == code
     assert_nothing_stored(server)
 
 
 def test_a_client_that_goes_leaves_nothing(deployment, model):
     server = deployment.serve()
-    with_head_start(server, model, saved(BULK)).close()
+    begun(server, model, saved(BULK)).close()
     server.wait_until(lambda: server.json("/v1/stats")["packs"] == server.json("/v1/stats")["trash_bytes"] == 0, "none")
     assert_nothing_stored(server)
 
@@ -142,9 +143,10 @@ def test_a_publish_keeps_what_it_builds_on_from_the_collector(deployment, model,
     server.publish(model, {"w": randn(MIB // 4)})
     weights = {"w": randn(MIB // 4) + drift} | BULK
     body = saved(weights)
-    running = with_head_start(server, model, body)
+    running = begun(server, model, body)
     ok(server.delete(version_path(model, 1)), 204)
-    assert collect(server, grace=0)["chunks"] == 1
+    manifest_and_header = 2
+    assert collect(server, grace=0)["chunks"] == manifest_and_header
 
     version = finished(running, body)
     assert_same(server.weights(model), weights)

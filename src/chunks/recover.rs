@@ -1,0 +1,232 @@
+//! Rebuilds or completes the database from the bucket: the chunks from the packs' indexes, the models from their
+//! records, and the references between the two from the manifests. It writes nothing to the bucket, and every step can be repeated.
+//!
+//! The database counts as behind until the last step, so nothing is collected on the strength of half a recovery.
+
+use std::collections::BTreeSet;
+
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use serde::Serialize;
+
+use super::{ChunkError, ChunkStore, Result};
+use crate::catalog::{Conn, ObjectKey, PackKind, StoredObject};
+use crate::records::{BucketRecord, ModelId, RecordKey, Topic};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Recovered {
+    /// Whether nothing was found wrong.
+    pub ok: bool,
+    /// What the bucket holds.
+    pub packs: u64,
+    pub versions: u64,
+    /// What the database lacked, or had in an older state.
+    pub restored_chunks: u64,
+    pub restored_versions: u64,
+    pub restored_aliases: u64,
+    /// Versions that the database still had, although they were deleted.
+    pub deleted_versions: Vec<String>,
+    /// Publishing the same file again repairs each.
+    pub damaged_versions: Vec<String>,
+    /// Aliases that are left unset, because their versions do not exist.
+    pub lost_aliases: Vec<String>,
+    /// Objects that the database does not know, and that have no sound index.
+    pub unindexed_packs: Vec<String>,
+    /// While there is one, the database stays behind.
+    pub damaged_records: Vec<String>,
+}
+
+impl ChunkStore {
+    pub async fn recover(&self) -> Result<Recovered> {
+        let lease = self.become_collector().await?;
+        let outcome = self.recover_all().await;
+        lease.release().await;
+        outcome
+    }
+
+    async fn recover_all(&self) -> Result<Recovered> {
+        let mut done = Recovered::default();
+        self.head().await?;
+        self.catalog.write().await?.fall_behind(0).await?;
+        // Listed before the packs, so that these include all that the records need.
+        let records = self.list_records().await?;
+        self.recover_chunks(&mut done).await?;
+        for records in records.chunk_by(|a, b| a.model == b.model) {
+            self.recover_model(records, &mut done).await?;
+        }
+        done.damaged_versions = self.damaged_versions(true).await?;
+        if done.damaged_records.is_empty() {
+            self.catalog.write().await?.mark_recovered().await?;
+        }
+        let faults = [&done.damaged_versions, &done.lost_aliases, &done.unindexed_packs, &done.damaged_records];
+        Ok(Recovered { ok: faults.iter().all(|found| found.is_empty()), ..done })
+    }
+
+    async fn recover_chunks(&self, done: &mut Recovered) -> Result<()> {
+        self.mark_missing_packs().await?;
+        self.catalog.write().await?.forget_found_chunks().await?;
+        let read = |pack: StoredObject| async move {
+            let inside = if pack.size > 0 { self.index_inside(&pack).await? } else { None };
+            let is_inside = inside.is_some();
+            let index = if is_inside { inside } else { self.index_beside(&pack.key).await? };
+            Ok::<_, ChunkError>((pack, is_inside, index))
+        };
+        let packs =
+            stream::iter([PackKind::Data, PackKind::Manifests]).flat_map(|kind| self.bucket.list(kind.folder()));
+        let mut batches =
+            packs.err_into().map_ok(read).try_buffer_unordered(16).try_chunks(64).map_err(|error| error.1).boxed();
+        while let Some(batch) = batches.try_next().await? {
+            let mut tx = self.catalog.begin().await?;
+            for (pack, is_inside, index) in batch {
+                done.packs += 1;
+                if let Some(index) = index {
+                    tx.adopt_pack(&pack, is_inside, index.written_at, &index.chunks).await?;
+                } else if tx.known_keys(&[&pack.key]).await?.is_empty() {
+                    done.unindexed_packs.push(format!("{}/{}", pack.key.folder(), pack.key.name()));
+                }
+            }
+            tx.commit().await?;
+        }
+        // A delta may have been marked only for its base's sake. Once it is found sound, others can be based on it.
+        self.adopt_chunks(done).await?;
+        let mut damaged = u64::MAX;
+        loop {
+            let remaining = self.recheck_damage().await?;
+            if self.adopt_chunks(done).await? == 0 || remaining >= damaged {
+                return Ok(self.catalog.write().await?.forget_found_chunks().await?);
+            }
+            damaged = remaining;
+        }
+    }
+
+    /// One round for each link of the longest chain of deltas.
+    async fn adopt_chunks(&self, done: &mut Recovered) -> Result<u64> {
+        let before = done.restored_chunks;
+        while let adopted @ 1.. = self.catalog.write().await?.adopt_chunks().await? {
+            done.restored_chunks += adopted;
+        }
+        Ok(done.restored_chunks - before)
+    }
+
+    /// Reads the chunks that are marked as damaged, and says how many really are.
+    async fn recheck_damage(&self) -> Result<u64> {
+        let packs = self.catalog.read().await?.packs_with_damage().await?;
+        let mut remaining = 0;
+        for pack in packs {
+            let mut chunks = self.catalog.read().await?.chunks_in(&pack).await?;
+            chunks.retain(|chunk| chunk.damaged);
+            remaining += self.check(&chunks).await?.1.len() as u64;
+        }
+        Ok(remaining)
+    }
+
+    /// `records` are all those of one model, in order.
+    async fn recover_model(&self, records: &[RecordKey], done: &mut Recovered) -> Result<()> {
+        let number = |key: &RecordKey| if let Topic::Version(number) = key.topic { Some(number) } else { None };
+        let highest = records.iter().filter_map(number).max().unwrap_or(0);
+        let model = self.catalog.write().await?.reserve_numbers(&records[0].model, highest).await?.id;
+        let deleted: BTreeSet<i64> = records.iter().filter(|key| key.is_tombstone).filter_map(number).collect();
+        // A log's later pages are restored with an earlier one, to keep its order.
+        let mut open_log = None;
+        for keys in records.chunk_by(|a, b| a.topic == b.topic) {
+            let key = &keys[keys.len() - 1];
+            let version = match key.topic {
+                Topic::Version(version) | Topic::Log { version, .. } => Some(version),
+                _ => None,
+            };
+            if version.is_some_and(|version| deleted.contains(&version)) {
+                continue;
+            }
+            done.versions += u64::from(number(key).is_some());
+            let is_in_open_log = matches!(key.topic, Topic::Log { .. }) && version == open_log;
+            if self.recover_topic(model, keys, is_in_open_log, done).await? && number(key).is_none() {
+                open_log = version;
+            }
+        }
+
+        let mut tx = self.catalog.begin().await?;
+        tx.lock_model_by_id(model).await?;
+        for key in records.iter().filter(|key| !key.is_tombstone) {
+            if let Topic::Version(version) | Topic::Log { version, .. } = key.topic
+                && deleted.contains(&version)
+            {
+                tx.add_record(model, key).await?;
+            }
+        }
+        for (key, number) in records.iter().filter(|key| key.is_tombstone).filter_map(|key| Some((key, number(key)?))) {
+            if let Some(version) = tx.version_id(model, number).await? {
+                let aliases = tx.delete_with_aliases(version).await?;
+                done.lost_aliases.extend(aliases.iter().map(|alias| format!("{}@{alias}", key.model)));
+                done.deleted_versions.push(format!("{}@{number}", key.model));
+            }
+            tx.mark_restored(model, &key.topic).await?;
+            tx.supersede(model, key).await?;
+        }
+        tx.revive_model(model).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Restores the last of a topic's records, unless the database has that state or a later one. Says if it did.
+    async fn recover_topic(
+        &self,
+        model: ModelId,
+        keys: &[RecordKey],
+        always: bool,
+        done: &mut Recovered,
+    ) -> Result<bool> {
+        let key = &keys[keys.len() - 1];
+        if !always && self.catalog.read().await?.knows_record(model, key).await? {
+            return Ok(false);
+        }
+        let Some(record) = self.read_record(key).await? else {
+            done.damaged_records.push(ObjectKey::from(key).as_str().into());
+            return Ok(false);
+        };
+        let mut tx = self.catalog.begin().await?;
+        tx.lock_model_by_id(model).await?;
+        // Asked again under the lock, because a server may have changed it meanwhile.
+        let is_news = always || !tx.knows_record(model, key).await?;
+        if is_news {
+            restore(&mut tx, model, key, record, done).await?;
+            tx.mark_restored(model, &key.topic).await?;
+            for older in keys {
+                tx.add_record(model, older).await?;
+            }
+            tx.supersede(model, key).await?;
+        }
+        tx.commit().await?;
+        Ok(is_news)
+    }
+}
+
+async fn restore(
+    tx: &mut Conn,
+    model: ModelId,
+    key: &RecordKey,
+    record: BucketRecord,
+    done: &mut Recovered,
+) -> Result<()> {
+    match (&key.topic, record) {
+        (Topic::Model, BucketRecord::Model(record)) => {
+            tx.reserve_numbers(&key.model, record.last_version).await?;
+            tx.restore_model(model, &record).await?;
+        }
+        (Topic::Version(number), BucketRecord::Version(record)) => {
+            tx.restore_version(model, *number, *record).await?;
+            done.restored_versions += 1;
+        }
+        (Topic::Log { version, page }, BucketRecord::Log(records)) => {
+            if let Some(version) = tx.version_id(model, *version).await? {
+                tx.restore_log_page(version, *page, &records).await?;
+            }
+        }
+        (Topic::Gate(alias), BucketRecord::Gate(gate)) => {
+            tx.set_gate(model, alias, gate.as_ref()).await?;
+        }
+        (Topic::Alias(alias), BucketRecord::Alias(moves)) => match tx.restore_alias(model, alias, &moves).await? {
+            true => done.restored_aliases += u64::from(moves.last().is_some_and(|last| last.to_version.is_some())),
+            false => done.lost_aliases.push(format!("{}@{alias}", key.model)),
+        },
+        _ => done.damaged_records.push(ObjectKey::from(key).as_str().into()),
+    }
+    Ok(())
+}

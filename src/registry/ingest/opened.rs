@@ -1,0 +1,46 @@
+//! Reads back a file that came in an earlier request: from where it is staged, or from the version that it became.
+
+use bytes::Bytes;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+
+use crate::chunks::{ChunkError, Pinned};
+use crate::records::{Digest, HolderId};
+use crate::registry::{Error, Ingest, Result};
+
+type Body = BoxStream<'static, Result<Bytes>>;
+
+pub(super) enum Opened {
+    Staged(Pinned),
+    Published(Body),
+}
+
+impl Ingest {
+    /// Nothing, here and below, if the file is no longer there.
+    pub(super) async fn open_staged(&self, holder: HolderId, chunks: Vec<Digest>) -> Result<Option<Opened>> {
+        Ok(self.chunks.pin(holder, chunks).await?.map(Opened::Staged))
+    }
+
+    pub(super) async fn open_published(&self, source: HolderId, sha256: Digest) -> Result<Option<Opened>> {
+        match self.export.stream_file(source, sha256).await {
+            Err(Error::Chunks(ChunkError::Collected(_))) => Ok(None),
+            body => Ok(body?.map(Opened::Published)),
+        }
+    }
+
+    pub(super) async fn read_opened<T, F>(&self, opened: Opened, read: impl FnOnce(Body) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        match opened {
+            Opened::Published(body) => read(body).await,
+            Opened::Staged(pinned) => {
+                let outcome = match self.chunks.read_pinned(&pinned).await {
+                    Ok(body) => read(body.err_into().boxed()).await,
+                    Err(error) => Err(error.into()),
+                };
+                self.chunks.unpin(pinned).await;
+                outcome
+            }
+        }
+    }
+}
