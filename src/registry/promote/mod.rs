@@ -21,7 +21,7 @@ pub enum PromoteError {
     Aliased(Vec<String>),
     #[error("alias `{alias}` is at {found}, not the expected {expected}")]
     Moved { alias: AliasName, expected: String, found: String },
-    #[error("alias `{0}` has no earlier version that still exists")]
+    #[error("alias `{0}` has no earlier holder that still exists")]
     NothingToRollBack(AliasName),
     #[error("the gate of `{alias}` refuses this version: {}. To move it anyway, give a reason in `override`", .checks.iter().map(|check| check.detail.as_str()).collect::<Vec<_>>().join("; "))]
     Gate { alias: AliasName, checks: Vec<FailedCheck> },
