@@ -45,6 +45,10 @@ impl Conn {
         self.run(upsert).await.map(drop)
     }
 
+    pub async fn forget_replays(&mut self) -> Result<()> {
+        self.run(sql!("DELETE FROM replays")).await.map(drop)
+    }
+
     pub async fn cached(&mut self, key: Digest) -> Result<Option<Vec<u8>>> {
         self.optional_value(sql!("SELECT body FROM memos WHERE key = ?", key)).await
     }

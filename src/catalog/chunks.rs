@@ -108,6 +108,10 @@ impl Conn {
         Ok(self.column(sql!("SELECT chunk FROM refs WHERE holder_id = ?", holder)).await?.into_iter().collect())
     }
 
+    pub async fn count_references(&mut self, holder: HolderId) -> Result<usize> {
+        Ok(self.value::<i64>(sql!("SELECT COUNT(*) FROM refs WHERE holder_id = ?", holder)).await? as usize)
+    }
+
     /// Where those of the chunks that are stored lie, and all their bases.
     pub async fn locate(&mut self, mut hashes: Vec<Digest>) -> Result<HashMap<Digest, Location>> {
         let mut found = HashMap::new();

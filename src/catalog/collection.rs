@@ -137,7 +137,7 @@ impl Conn {
     }
 
     /// Notes what chunks leave behind, when they are deleted or moved: room in their packs, and their bases.
-    async fn note_vacated(&mut self, chunks: &[Location]) -> Result<()> {
+    pub async fn note_vacated(&mut self, chunks: &[Location]) -> Result<()> {
         self.note_released(&Vec::from_iter(chunks.iter().filter_map(|chunk| chunk.base))).await?;
         self.mark_packs_examined(&Vec::from_iter(chunks.iter().map(|chunk| &chunk.pack)), false).await
     }

@@ -108,12 +108,11 @@ impl Conn {
     pub async fn delete_model(&mut self, model: ModelId) -> Result<()> {
         let topics = "SELECT m.id, t.topic, m.ticket FROM models m, (
                 SELECT 'model' AS topic
-                UNION SELECT 'version-' || number FROM versions WHERE model_id = ?
                 UNION SELECT 'gate-' || alias FROM gates WHERE model_id = ?
                 UNION SELECT 'alias-' || name FROM alias_moves WHERE model_id = ?) t
             WHERE m.id = ?";
-        self.mark_unrecorded(sql!(topics, model, model, model, model)).await?;
-        self.unexamine_holders(|| sql!("model_id = ?", model)).await?;
+        self.mark_unrecorded(sql!(topics, model, model, model)).await?;
+        self.mark_deleted(|| sql!("model_id = ?", model)).await?;
         for statement in [
             "DELETE FROM versions WHERE model_id = ?",
             "DELETE FROM alias_moves WHERE model_id = ?",

@@ -8,6 +8,8 @@ use super::sql::{Sql, sql};
 use super::{Conn, Locked, ObjectKey, Result, StoredObject};
 use crate::records::*;
 
+/// The revision in the row that a deleted version keeps, so that no record of it is ever taken for news.
+const DELETED: i64 = i64::MAX;
 /// How many of an alias's moves its record has.
 const MOVES: i64 = 100;
 
@@ -25,6 +27,14 @@ struct VersionExtras {
 }
 
 #[derive(FromRow)]
+struct CurrentRecord {
+    id: ModelId,
+    name: ModelName,
+    topic: Topic,
+    revision: i64,
+}
+
+#[derive(FromRow)]
 struct Superseded {
     topic: Topic,
     revision: i64,
@@ -37,7 +47,7 @@ impl Conn {
         self.run(sql!("INSERT INTO unrecorded (model_id, topic, ticket)").then(select).then(upsert)).await.map(drop)
     }
 
-    pub(super) async fn mark_topic(&mut self, model: ModelId, topic: &Topic) -> Result<()> {
+    pub async fn mark_topic(&mut self, model: ModelId, topic: &Topic) -> Result<()> {
         self.mark_unrecorded(sql!("SELECT id, ?, ticket FROM models WHERE id = ?", topic, model)).await
     }
 
@@ -51,6 +61,26 @@ impl Conn {
         let select = "SELECT m.id, 'log-' || v.number || '-' || ?, m.ticket
             FROM versions v JOIN models m ON m.id = v.model_id WHERE v.id = ?";
         self.mark_unrecorded(sql!(select, page.to_string(), version)).await
+    }
+
+    /// Marks the versions that meet a condition, just before they are deleted.
+    pub(super) async fn mark_deleted(&mut self, versions: impl Fn() -> Sql) -> Result<()> {
+        let select = "SELECT model_id, 'version-' || number, (SELECT ticket FROM models WHERE id = model_id) FROM versions WHERE";
+        self.mark_unrecorded(sql!(select).then(versions())).await?;
+        let insert = "INSERT INTO records (model_id, topic, revision) SELECT model_id, 'version-' || number, ? FROM versions WHERE";
+        self.run(sql!(insert, DELETED).then(versions()).then(sql!("ON CONFLICT DO NOTHING"))).await?;
+        self.unexamine_holders(versions).await
+    }
+
+    /// The record that counts on each topic whose state is recorded.
+    pub async fn current_records(&mut self) -> Result<Vec<(ModelId, RecordKey)>> {
+        let select = "SELECT m.id, m.name, r.topic, MAX(r.revision) AS revision FROM records r JOIN models m ON m.id = r.model_id
+            WHERE NOT EXISTS (SELECT 1 FROM unrecorded u WHERE u.model_id = m.id AND u.topic = r.topic)
+            GROUP BY m.id, m.name, r.topic HAVING MAX(r.revision) < ?";
+        let key = |CurrentRecord { id, name, topic, revision }| {
+            (id, RecordKey { model: name, topic, is_tombstone: false, revision })
+        };
+        Ok(self.all(sql!(select, DELETED)).await?.into_iter().map(key).collect())
     }
 
     pub async fn unrecorded_models(&mut self) -> Result<Vec<ModelId>> {
@@ -150,7 +180,7 @@ impl Conn {
             }
             _ => sql!("topic = ? AND revision < ?", &key.topic, key.revision),
         };
-        let delete = sql!("DELETE FROM records WHERE model_id = ? AND", model).then(replaced);
+        let delete = sql!("DELETE FROM records WHERE model_id = ? AND revision < ? AND", model, DELETED).then(replaced);
         let rows: Vec<Superseded> = self.all(delete.then(sql!("RETURNING topic, revision"))).await?;
         let object = |Superseded { topic, revision }| {
             let key = RecordKey { model: key.model.clone(), topic, revision, is_tombstone: false };

@@ -300,8 +300,7 @@ source, weights,
     }
 
     pub async fn delete_version(&mut self, version: VersionId) -> Result<()> {
-        self.mark_version(version).await?;
-        self.unexamine_holders(|| sql!("id = ?", version)).await?;
+        self.mark_deleted(|| sql!("id = ?", version)).await?;
         self.run(sql!("DELETE FROM versions WHERE id = ?", version)).await.map(drop)
     }
 

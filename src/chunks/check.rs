@@ -1,4 +1,4 @@
-//! Verifies every stored chunk and manifest, and names the versions that damage touches.
+//! Verifies every stored chunk, manifest and record, and names the versions that damage touches.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -22,6 +22,21 @@ pub struct Checked {
     pub damaged_chunks: u64,
     /// Publishing the same file again repairs each.
     pub damaged_versions: Vec<String>,
+    /// Records that were damaged or gone, and have been written again.
+    pub rewritten_records: u64,
+}
+
+#[derive(PartialEq)]
+enum Health {
+    Whole,
+    DamagedChunks,
+    /// Its manifest cannot be read, or names chunks that it does not reference.
+    LacksReferences,
+}
+
+pub(super) struct Damage {
+    pub versions: Vec<String>,
+    pub lacks_references: bool,
 }
 
 impl ChunkStore {
@@ -47,11 +62,11 @@ impl ChunkStore {
 
     /// Whether a holder's manifest is sound, and it references every chunk named there, none of them damaged.
     pub async fn is_whole(&self, holder: HolderId) -> Result<bool> {
-        self.check_holder(holder, false).await
+        Ok(self.check_holder(holder, false).await? == Health::Whole)
     }
 
     /// With `claim`, the holder first takes the references that it lacks, as far as their chunks exist.
-    async fn check_holder(&self, holder: HolderId, claim: bool) -> Result<bool> {
+    async fn check_holder(&self, holder: HolderId, claim: bool) -> Result<Health> {
         match async { self.read_manifest(holder, self.manifest_digest(holder).await?).await }.await {
             Ok(Stored { manifest, pages }) => {
                 let referenced = self.catalog.read().await?.chunks_of(holder).await?;
@@ -59,14 +74,15 @@ impl ChunkStore {
                     manifest.chunks().chain(pages).filter(|hash| !referenced.contains(hash)).collect();
                 let count = lacking.len();
                 if count == 0 || (claim && self.claim(holder, lacking, true).await?.len() == count) {
-                    return Ok(!self.catalog.read().await?.has_damaged_chunks(holder).await?);
+                    let is_damaged = self.catalog.read().await?.has_damaged_chunks(holder).await?;
+                    return Ok(if is_damaged { Health::DamagedChunks } else { Health::Whole });
                 }
             }
             Err(ChunkError::DamagedManifest | ChunkError::Collected(_)) => {}
             Err(error) => return Err(error),
         }
         self.catalog.write().await?.mark_manifest_damaged(holder).await?;
-        Ok(false)
+        Ok(Health::LacksReferences)
     }
 
     pub async fn fsck(&self) -> Result<Checked> {
@@ -87,26 +103,28 @@ impl ChunkStore {
                 checked.damaged_chunks += damaged as u64;
             }
         }
-        checked.damaged_versions = self.damaged_versions(false).await?;
+        checked.damaged_versions = self.damaged_versions(false).await?.versions;
+        checked.rewritten_records = self.check_records().await?;
         Ok(Checked { ok: checked.damaged_chunks == 0 && checked.damaged_versions.is_empty(), ..checked })
     }
 
     /// Those with a damaged manifest, or a chunk that is missing or known to be damaged.
-    pub(super) async fn damaged_versions(&self, claim: bool) -> Result<Vec<String>> {
+    pub(super) async fn damaged_versions(&self, claim: bool) -> Result<Damage> {
         let holders = self.catalog.read().await?.version_holders().await?;
         let mut damaged = Vec::new();
         for entry in holders {
-            if !self.check_holder(entry.holder, claim).await? {
-                damaged.push(entry);
+            match self.check_holder(entry.holder, claim).await? {
+                Health::Whole => {}
+                health => damaged.push((entry, health)),
             }
         }
         if !damaged.is_empty() {
             // A version that was deleted meanwhile has lost its chunks rightly.
             let current: HashSet<_> = self.catalog.read().await?.version_holders().await?.into_iter().collect();
-            damaged.retain(|entry| current.contains(entry));
+            damaged.retain(|(entry, _)| current.contains(entry));
         }
-        let mut names: Vec<String> = damaged.iter().map(|entry| format!("{}@{}", entry.model, entry.number)).collect();
-        names.dedup();
-        Ok(names)
+        let mut versions = Vec::from_iter(damaged.iter().map(|(entry, _)| format!("{}@{}", entry.model, entry.number)));
+        versions.dedup();
+        Ok(Damage { versions, lacks_references: damaged.iter().any(|(_, health)| *health == Health::LacksReferences) })
     }
 }

@@ -151,21 +151,27 @@ impl ChunkStore {
         Ok(trashed)
     }
 
-    /// A pack has its row before it is written, so an object that is listed and then has none will never have one.
     async fn sweep(&self, done: &mut Collected) -> Result<()> {
         for kind in PackKind::ALL {
-            let mut listing = self.bucket.list(kind.folder()).try_chunks(256).map_err(|error| error.1);
-            while let Some(mut orphans) = listing.try_next().await? {
-                let mut conn = self.catalog.write().await?;
-                let known = conn.known_keys(&Vec::from_iter(orphans.iter().map(|object| &object.key))).await?;
-                orphans.retain(|object| !known.contains(&object.key));
-                done.orphans += orphans.len() as u64;
-                if !done.dry_run {
-                    conn.trash(&orphans, Time::now()).await?;
-                }
-            }
+            done.orphans += self.trash_orphans(kind, done.dry_run).await?;
         }
         Ok(())
+    }
+
+    /// A pack has its row before it is written, so an object that is listed and then has none will never have one.
+    pub(super) async fn trash_orphans(&self, kind: PackKind, dry_run: bool) -> Result<u64> {
+        let mut count = 0;
+        let mut listing = self.bucket.list(kind.folder()).try_chunks(256).map_err(|error| error.1);
+        while let Some(mut orphans) = listing.try_next().await? {
+            let mut conn = self.catalog.write().await?;
+            let known = conn.known_keys(&Vec::from_iter(orphans.iter().map(|object| &object.key))).await?;
+            orphans.retain(|object| !known.contains(&object.key));
+            count += orphans.len() as u64;
+            if !dry_run {
+                conn.trash(&orphans, Time::now()).await?;
+            }
+        }
+        Ok(count)
     }
 
     /// Whatever let go of a pack did so before the pack was trashed. So the batch is chosen first, then every change is

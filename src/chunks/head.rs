@@ -57,8 +57,8 @@ impl ChunkStore {
         tokio::join!(then, tidy).0
     }
 
-    /// Makes it safe to publish: no number in the bucket is given out again, and no chunk that has left it is shared.
-    /// The head is adopted last, so this is repeated until it has ended once.
+    /// Makes it safe to publish: no number in the bucket is given out again, no chunk that has left it is shared, and
+    /// no answer about a deleted version is replayed. The head is adopted last, so this is repeated until it has ended once.
     async fn fall_behind(&self, head: i64) -> Result<()> {
         let mut highest = BTreeMap::<ModelName, i64>::new();
         for RecordKey { model, topic, .. } in self.list_records().await? {
@@ -70,6 +70,7 @@ impl ChunkStore {
             self.catalog.write().await?.reserve_numbers(&model, number).await?;
         }
         self.mark_missing_packs().await?;
+        self.catalog.write().await?.forget_replays().await?;
         Ok(self.catalog.write().await?.fall_behind(head).await?)
     }
 

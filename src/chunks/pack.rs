@@ -63,8 +63,8 @@ impl Data {
 pub(super) struct Pack {
     pub key: ObjectKey,
     pub chunks: Vec<Location>,
-    /// The packs of the damaged chunks that it replaces.
-    pub repairs: Vec<ObjectKey>,
+    /// The damaged chunks that it replaces.
+    pub repairs: Vec<Location>,
 }
 
 pub(super) struct Written {
@@ -108,7 +108,7 @@ impl ChunkStore {
         let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
         let encoded: Vec<Vec<_>> = stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
         let pack = self.put_pack(writer, kind, encoded.into_iter().flatten().collect()).await?;
-        let repairs = pack.chunks.iter().filter_map(|chunk| Some(locations.get(&chunk.hash)?.pack.clone())).collect();
+        let repairs = pack.chunks.iter().filter_map(|chunk| locations.get(&chunk.hash).cloned()).collect();
         Ok(Written { claimed, pack: Some(Pack { repairs, ..pack }) })
     }
 

@@ -89,9 +89,19 @@ impl ChunkStore {
     async fn record_topics(&self, model: ModelId, topics: &[Topic], head: &Head) -> Result<()> {
         let mut tx = self.catalog.begin().await?;
         let (locked, name) = tx.lock_model_by_id(model).await?;
+        let mut topics = Vec::from(topics);
         let mut states = Vec::new();
-        for topic in topics {
-            states.push((topic.clone(), tx.record(model, topic).await?));
+        while let Some(topic) = topics.get(states.len()).cloned() {
+            let record = tx.record(model, &topic).await?;
+            // An alias may have moved to a new version since the topics were chosen.
+            if let Some(target) = record.as_ref().and_then(BucketRecord::alias_target).map(Topic::Version)
+                && !head.is_behind
+                && !topics.contains(&target)
+                && tx.unrecorded_ticket(model, &target).await?.is_some()
+            {
+                topics.push(target);
+            }
+            states.push((topic, record));
         }
         let revision = tx.next_revision().await?;
         let mut objects = Vec::new();
@@ -110,7 +120,7 @@ impl ChunkStore {
 
         let mut tx = self.catalog.begin().await?;
         tx.lock_model_by_id(model).await?;
-        tx.mark_recorded(locked, topics).await?;
+        tx.mark_recorded(locked, &topics).await?;
         for (key, _) in &objects {
             tx.supersede(model, key).await?;
         }
@@ -134,6 +144,24 @@ impl ChunkStore {
             self.record(model, None).await?;
         }
         Ok(())
+    }
+
+    /// Writes again each record that is damaged or gone, and says how many there were.
+    pub(super) async fn check_records(&self) -> Result<u64> {
+        if self.head().await?.is_behind {
+            return Ok(0);
+        }
+        let records = self.catalog.read().await?.current_records().await?;
+        let check = |(model, key): (ModelId, RecordKey)| async move {
+            if self.read_record(&key).await?.is_some() {
+                return Ok::<_, ChunkError>(0);
+            }
+            self.catalog.write().await?.mark_topic(model, &key.topic).await?;
+            Ok(1)
+        };
+        let counts: Vec<u64> = stream::iter(records).map(check).buffer_unordered(16).try_collect().await?;
+        self.record_all().await?;
+        Ok(counts.iter().sum())
     }
 
     /// In order. Objects with other names are not ours.

@@ -31,8 +31,9 @@ pub struct Recovered {
     pub lost_aliases: Vec<String>,
     /// Objects that the database does not know, and that have no sound index.
     pub unindexed_packs: Vec<String>,
-    /// While there is one, the database stays behind.
     pub damaged_records: Vec<String>,
+    /// Whether a record, a manifest or a chunk is still missing, so that nothing will be collected.
+    pub database_behind: bool,
 }
 
 impl ChunkStore {
@@ -46,15 +47,21 @@ impl ChunkStore {
     async fn recover_all(&self) -> Result<Recovered> {
         let mut done = Recovered::default();
         self.head().await?;
-        self.catalog.write().await?.fall_behind(0).await?;
         // Listed before the packs, so that these include all that the records need.
         let records = self.list_records().await?;
+        // In a copy of a running bucket, records may be ahead of the head.
+        let highest = records.iter().map(|key| key.revision).max().unwrap_or(0);
+        self.catalog.write().await?.fall_behind(highest).await?;
+        self.trash_orphans(PackKind::Staged, false).await?;
         self.recover_chunks(&mut done).await?;
         for records in records.chunk_by(|a, b| a.model == b.model) {
             self.recover_model(records, &mut done).await?;
         }
-        done.damaged_versions = self.damaged_versions(true).await?;
-        if done.damaged_records.is_empty() {
+        let damage = self.damaged_versions(true).await?;
+        done.damaged_versions = damage.versions;
+        // Otherwise chunks that survive would look like garbage.
+        done.database_behind = damage.lacks_references || !done.damaged_records.is_empty();
+        if !done.database_behind {
             self.catalog.write().await?.mark_recovered().await?;
         }
         let faults = [&done.damaged_versions, &done.lost_aliases, &done.unindexed_packs, &done.damaged_records];
@@ -125,7 +132,7 @@ impl ChunkStore {
         let highest = records.iter().filter_map(number).max().unwrap_or(0);
         let model = self.catalog.write().await?.reserve_numbers(&records[0].model, highest).await?.id;
         let deleted: BTreeSet<i64> = records.iter().filter(|key| key.is_tombstone).filter_map(number).collect();
-        // A log's later pages are restored with an earlier one, to keep its order.
+        // A log's later pages are inserted again after an earlier one, to keep its order.
         let mut open_log = None;
         for keys in records.chunk_by(|a, b| a.topic == b.topic) {
             let key = &keys[keys.len() - 1];
@@ -166,45 +173,55 @@ impl ChunkStore {
     }
 
     /// Restores the last of a topic's records, unless the database has that state or a later one. Says if it did.
+    /// With `reinsert`, what the database has is then written again, after whatever has just been restored.
     async fn recover_topic(
         &self,
         model: ModelId,
         keys: &[RecordKey],
-        always: bool,
+        reinsert: bool,
         done: &mut Recovered,
     ) -> Result<bool> {
         let key = &keys[keys.len() - 1];
-        if !always && self.catalog.read().await?.knows_record(model, key).await? {
+        let is_known = self.catalog.read().await?.knows_record(model, key).await?;
+        if is_known && !reinsert {
             return Ok(false);
         }
-        let Some(record) = self.read_record(key).await? else {
-            done.damaged_records.push(ObjectKey::from(key).as_str().into());
-            return Ok(false);
-        };
+        let record = if is_known { None } else { self.read_record(key).await? };
         let mut tx = self.catalog.begin().await?;
         tx.lock_model_by_id(model).await?;
+        let mut is_restored = false;
         // Asked again under the lock, because a server may have changed it meanwhile.
-        let is_news = always || !tx.knows_record(model, key).await?;
-        if is_news {
-            restore(&mut tx, model, key, record, done).await?;
+        if tx.knows_record(model, key).await? {
+            if reinsert && let Some(own) = tx.record(model, &key.topic).await? {
+                restore(&mut tx, model, key, own, done).await?;
+            }
+        } else if let Some(record) = record {
+            is_restored = restore(&mut tx, model, key, record, done).await?;
             tx.mark_restored(model, &key.topic).await?;
+        } else {
+            done.damaged_records.push(ObjectKey::from(key).as_str().into());
+            // So that its number stays used, should the object be deleted.
+            tx.mark_topic(model, &Topic::Model).await?;
+        }
+        if is_restored {
             for older in keys {
                 tx.add_record(model, older).await?;
             }
             tx.supersede(model, key).await?;
         }
         tx.commit().await?;
-        Ok(is_news)
+        Ok(is_restored)
     }
 }
 
+/// False if it refers to a version that does not exist. The next recovery then tries again.
 async fn restore(
     tx: &mut Conn,
     model: ModelId,
     key: &RecordKey,
     record: BucketRecord,
     done: &mut Recovered,
-) -> Result<()> {
+) -> Result<bool> {
     match (&key.topic, record) {
         (Topic::Model, BucketRecord::Model(record)) => {
             tx.reserve_numbers(&key.model, record.last_version).await?;
@@ -215,18 +232,25 @@ async fn restore(
             done.restored_versions += 1;
         }
         (Topic::Log { version, page }, BucketRecord::Log(records)) => {
-            if let Some(version) = tx.version_id(model, *version).await? {
-                tx.restore_log_page(version, *page, &records).await?;
-            }
+            let Some(version) = tx.version_id(model, *version).await? else { return Ok(false) };
+            tx.restore_log_page(version, *page, &records).await?;
         }
         (Topic::Gate(alias), BucketRecord::Gate(gate)) => {
             tx.set_gate(model, alias, gate.as_ref()).await?;
         }
-        (Topic::Alias(alias), BucketRecord::Alias(moves)) => match tx.restore_alias(model, alias, &moves).await? {
-            true => done.restored_aliases += u64::from(moves.last().is_some_and(|last| last.to_version.is_some())),
-            false => done.lost_aliases.push(format!("{}@{alias}", key.model)),
-        },
-        _ => done.damaged_records.push(ObjectKey::from(key).as_str().into()),
+        (Topic::Alias(alias), BucketRecord::Alias(moves)) => {
+            let target = moves.last().and_then(|last| last.to_version);
+            tx.reserve_numbers(&key.model, target.unwrap_or(0)).await?;
+            if !tx.restore_alias(model, alias, &moves).await? {
+                done.lost_aliases.push(format!("{}@{alias}", key.model));
+                return Ok(false);
+            }
+            done.restored_aliases += u64::from(target.is_some());
+        }
+        _ => {
+            done.damaged_records.push(ObjectKey::from(key).as_str().into());
+            return Ok(false);
+        }
     }
-    Ok(())
+    Ok(true)
 }

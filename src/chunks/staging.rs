@@ -4,7 +4,7 @@
 //! packs can be deleted as soon as it is published or dropped, with no grace period.
 
 use bytes::Bytes;
-use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::lease::retry;
 use super::pack::NewChunk;
@@ -61,14 +61,13 @@ impl Stager {
 /// A staged file that stays until this is given to [`ChunkStore::unpin`], whatever becomes of its own holder.
 pub struct Pinned {
     lease: Lease,
-    holder: HolderId,
     hashes: Vec<Digest>,
 }
 
 impl ChunkStore {
     /// Nothing, if the file has been discarded.
-    pub async fn pin(&self, holder: HolderId, hashes: Vec<Digest>) -> Result<Option<Pinned>> {
-        let pinned = Pinned { lease: self.lease().await?, holder, hashes };
+    pub async fn pin(&self, hashes: Vec<Digest>) -> Result<Option<Pinned>> {
+        let pinned = Pinned { lease: self.lease().await?, hashes };
         let claimed = self.claim(pinned.lease.holder, pinned.hashes.iter().copied().collect(), true).await?;
         if pinned.hashes.iter().all(|hash| claimed.contains(hash)) {
             return Ok(Some(pinned));
@@ -78,10 +77,12 @@ impl ChunkStore {
     }
 
     pub async fn read_pinned(&self, pinned: &Pinned) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let salt = pinned.holder.0.to_le_bytes();
-        // An upload that began in format 1 has chunks without one.
-        let unsalted = move |bytes: Bytes| bytes.slice(if bytes.starts_with(&salt) { SALT } else { 0 }..);
-        Ok(self.read_chunks(pinned.hashes.clone()).await?.map_ok(unsalted).boxed())
+        let locations = self.locate(pinned.hashes.clone()).await?;
+        // An upload that began in format 1 has chunks in data packs, which have no salt.
+        let salt = |hash| if locations.get(hash).is_some_and(|chunk| chunk.pack.is_staged()) { SALT } else { 0 };
+        let salts = stream::iter(Vec::from_iter(pinned.hashes.iter().map(salt)));
+        let chunks = self.read_chunks(pinned.hashes.clone()).await?;
+        Ok(chunks.zip(salts).map(|(bytes, salt)| Ok(bytes?.slice(salt..))).boxed())
     }
 
     pub async fn unpin(&self, pinned: Pinned) {

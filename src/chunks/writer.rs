@@ -118,7 +118,7 @@ impl Writer {
         for packs in cpu::batches(&self.unsealed, SEAL_CHUNKS, |pack| pack.chunks.len() as u64) {
             let keys: Vec<&ObjectKey> = packs.iter().map(|pack| &pack.key).collect();
             let chunks: Vec<_> = packs.iter().flat_map(|pack| &pack.chunks).collect();
-            let repairs: Vec<&ObjectKey> = packs.iter().flat_map(|pack| &pack.repairs).collect();
+            let repairs: Vec<_> = packs.iter().flat_map(|pack| pack.repairs.clone()).collect();
             retry(|| async {
                 let mut tx = catalog.begin().await?;
                 if !tx.seal_packs(holder, &keys).await? {
@@ -126,7 +126,7 @@ impl Writer {
                 }
                 let taken = tx.add_chunks(holder, chunks.clone()).await?;
                 tx.mark_packs_examined(&keys, taken == chunks.len() as u64).await?;
-                tx.mark_packs_examined(&repairs, false).await?;
+                tx.note_vacated(&repairs).await?;
                 Ok(tx.commit().await?)
             })
             .await?;
@@ -156,6 +156,10 @@ impl Writer {
         let unneeded = self.held.keys().copied().filter(|hash| !needed.contains(hash)).collect();
         let mut tx = self.store.catalog.begin().await?;
         tx.release_chunks(self.holder, unneeded).await?;
+        // A failover may have lost some that were claimed earlier.
+        if tx.count_references(self.holder).await? < needed.len() {
+            return Err(ChunkError::LeaseLost);
+        }
         tx.set_manifest_digest(self.holder, root).await?;
         tx.commit().await?;
         Ok(added)

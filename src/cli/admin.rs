@@ -64,6 +64,9 @@ pub async fn fsck(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode> {
             ByteSize(checked.bytes),
             checked.damaged_chunks
         ))?;
+        if checked.rewritten_records > 0 {
+            output::text(&format!("wrote {} damaged or missing records again", checked.rewritten_records))?;
+        }
         checked.damaged_versions.iter().try_for_each(|version| {
             output::text(&format!("damaged: {version}; publish its file again to repair it"))
         })?;
@@ -85,20 +88,19 @@ pub async fn recover(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode
     ))?;
     for (label, names, remedy) in [
         ("deleted", recovered.deleted_versions, "as the bucket records"),
-        ("damaged", recovered.damaged_versions, "publish its file again to repair it"),
+        ("damaged", recovered.damaged_versions, "put its objects back, publish its file again, or delete it"),
         ("unset", recovered.lost_aliases, "its version does not exist"),
         (
             "no index",
             recovered.unindexed_packs,
             "only a backup of the database can use it, so do not sweep before deciding",
         ),
-        (
-            "unreadable",
-            recovered.damaged_records,
-            "nothing is collected until it is restored or deleted, and this is run again",
-        ),
+        ("unreadable", recovered.damaged_records, "put it back, or delete it"),
     ] {
         names.iter().try_for_each(|name| output::text(&format!("{label}: {name}; {remedy}")))?;
+    }
+    if recovered.database_behind {
+        output::text("nothing will be collected until that is done and this is run again")?;
     }
     Ok(code)
 }

@@ -94,6 +94,12 @@ pub enum BucketRecord {
     Alias(Vec<MoveRecord>),
 }
 
+impl BucketRecord {
+    pub fn alias_target(&self) -> Option<i64> {
+        if let Self::Alias(moves) = self { moves.last()?.to_version } else { None }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ModelRecord {
     pub created_at: Time,

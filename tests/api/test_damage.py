@@ -116,6 +116,21 @@ def test_damage_to_a_base_reaches_its_deltas(embedded_deployment, model, republi
     assert_same(server.weights(model, 2), versions[2])
 
 
+def test_a_damaged_base_goes_once_its_last_delta_is_repaired(embedded_deployment, model):
+    server, parent = embedded_deployment.serve(), randn(50_000)
+    child = {"w": parent + 1e-5 * randn(50_000, seed=1)}
+    server.publish(model, {"w": parent})
+    base = largest(packs(embedded_deployment))
+    server.publish(model, child)
+    flip(embedded_deployment, base)
+    ok(server.delete(version_path(model, 1)), 204)
+    collect(server, grace=0)
+    assert not fsck(server)["ok"]
+    ok(server.upload(model, child))
+    collect(server, grace=0)
+    assert fsck(server)["ok"] and base not in packs(embedded_deployment)
+
+
 def damage_manifests(deployment, damage):
     for key in packs(deployment, "manifests/"):
         flip(deployment, key) if damage == "flipped" else deployment.delete_object(key)

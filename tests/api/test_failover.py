@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.checkpoints import assert_same, cast, saved, state
 from support.client import ok, problem, version_path
-from support.operations import recover
+from support.operations import MIB, Exchange, noise, recover
 from support.process import wait_until
 
 
@@ -30,6 +30,18 @@ def test_versions_published_after_a_failover_have_their_own_numbers_and_weights(
     assert recover(deployment)["restored_versions"] == 3
     for seed in range(6):
         assert_same(server.weights(model, seed + 1), state(seed))
+
+
+def test_a_publish_whose_references_a_failover_lost_is_refused(embedded_deployment, model):
+    server, body = embedded_deployment.serve(), saved({"w": noise(24 * MIB)})
+    server.publish("first", body)
+    running = Exchange(server, "PUT", f"/v1/models/{model}/versions", {"Content-Length": len(body)})
+    running.send(body[:-1])
+    claimed = "FROM refs WHERE holder_id NOT IN (SELECT source_id FROM versions)"
+    wait_until(lambda: embedded_deployment.sql(f"SELECT COUNT(*) {claimed}") != "0", "chunks to be claimed")
+    embedded_deployment.sql(f"DELETE {claimed}")
+    running.send(body[-1:])
+    assert running.answer()[1]["code"] == "lease_lost"
 
 
 @pytest.mark.parametrize("deployment", ["embedded"], indirect=True)

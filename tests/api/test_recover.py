@@ -86,7 +86,8 @@ def test_a_cast_that_had_not_finished_is_queued_again(embedded_deployment, model
 
 def test_an_old_database_is_noticed_and_completed(deployment):
     server = deployment.serve()
-    server.publish("run", step(1), alias="prod")
+    key = {"Idempotency-Key": "first"}
+    server.publish("run", step(1), alias="prod", headers=key)
     server.publish("run", step(2))
     restore = deployment.back_up_database()
     server.wait_until(lambda: server.get("/readyz").ok, "the database")
@@ -104,8 +105,8 @@ def test_an_old_database_is_noticed_and_completed(deployment):
     assert server.json("/v1/stats")["database_behind"] and sample(server, "database_behind") == 1
     problem(server.post("/v1/gc", grace=0, sweep=True), 409, "statehouse recover", code="database_behind")
     assert deployment.objects() == objects
-    # The old database believes that it still has these chunks.
-    assert server.publish("run", step(1))["version"] == 4
+    # The old database believes that it still has this key's version, and these chunks.
+    assert server.publish("run", step(1), headers=key)["version"] == 4
     assert server.publish("new", state(1))["version"] == 2
 
     report = recover(deployment)
@@ -124,7 +125,10 @@ def test_damage_is_reported_and_never_taken_for_garbage(embedded_deployment):
     server = deployment.serve()
     server.publish("torn", {"w": noise(50_000)})
     (torn,) = packs(deployment, "packs/")
-    server.publish("unreadable", state())
+    server.publish("unreadable", state(), alias="prod")
+    log = f"{version_path('unreadable', 1)}/metrics"
+    ok(server.post(log, json=[{"name": "loss", "value": 0.5}]))
+    collect(server)
     deployment.lose_database()
     (record,) = packs(deployment, "records/unreadable@version-1@")
     sound = deployment.read_object(record)
@@ -133,15 +137,41 @@ def test_damage_is_reported_and_never_taken_for_garbage(embedded_deployment):
 
     report = recover(deployment, status=1)
     assert (report["damaged_versions"], report["unindexed_packs"]) == (["torn@1"], [torn])
-    server = deployment.serve()
-    assert report["damaged_records"] == [record] and server.post("/v1/gc").status_code == 409
-    problem(server.download("torn"), 500, code="damaged")
-
+    assert (report["damaged_records"], report["lost_aliases"]) == ([record], ["unreadable@prod"])
     deployment.write_object(record, sound)
     assert recover(deployment, status=1)["restored_versions"] == 1
-    ok(server.upload("torn", {"w": noise(50_000)}))
-    assert fsck(server)["ok"]
-    assert_same(server.weights("unreadable"), state())
+    server = deployment.serve()
+    problem(server.post("/v1/gc"), 409, code="database_behind")
+    problem(server.download("torn"), 500, code="damaged")
+    assert_same(server.weights("unreadable", "prod"), state())
+    assert len(server.items(log)) == 1
+
+    server.publish("torn", {"w": noise(50_000)})
+    assert not recover(deployment, status=1)["database_behind"] and fsck(server)["ok"]
+
+
+def test_fsck_writes_a_damaged_record_again(embedded_deployment, model):
+    server = embedded_deployment.serve()
+    server.publish(model, state(), alias="prod")
+    for key in packs(embedded_deployment, "records/"):
+        embedded_deployment.write_object(key, b"")
+    assert [fsck(server)["rewritten_records"] for _ in range(2)] == [3, 0]
+    embedded_deployment.lose_database()
+    assert recover(embedded_deployment)["restored_aliases"] == 1
+
+
+def test_an_edit_after_a_recovery_outranks_records_that_were_ahead_of_the_head(embedded_deployment, model):
+    server = embedded_deployment.serve()
+    for seed in range(3):
+        server.publish(model, state(seed), alias="prod")
+    embedded_deployment.lose_database()
+    for key in packs(embedded_deployment, "head/"):
+        embedded_deployment.delete_object(key)
+    recover(embedded_deployment)
+    ok(embedded_deployment.serve().put(f"/v1/models/{model}/aliases/prod", json={"version": 1}))
+    embedded_deployment.lose_database()
+    recover(embedded_deployment)
+    assert embedded_deployment.serve().version(model, "prod")["version"] == 1
 
 
 def test_a_bucket_that_was_copied_only_in_part_can_be_completed(embedded_deployment, model):
@@ -150,7 +180,8 @@ def test_a_bucket_that_was_copied_only_in_part_can_be_completed(embedded_deploym
     late = {key: embedded_deployment.read_object(key) for key in packs(embedded_deployment)}
     for key in late:
         embedded_deployment.delete_object(key)
-    assert recover(embedded_deployment, status=1)["damaged_versions"] == [f"{model}@1"]
+    report = recover(embedded_deployment, status=1)
+    assert report["damaged_versions"] == [f"{model}@1"] and report["database_behind"]
 
     for key, data in late.items():
         embedded_deployment.write_object(key, data)
@@ -212,6 +243,17 @@ def test_whichever_request_to_s3_fails_nothing_acknowledged_is_lost(deployment):
     for (model, ref), weights in kept.items():
         assert_same(server.weights(model, ref), weights)
     assert deleted and all(numbers(server, model) == [] for model in deleted)
+
+
+@on_s3
+def test_a_version_that_is_deleted_during_a_recovery_stays_deleted(deployment, model):
+    server = deployment.serve()
+    server.publish(model, state())
+    with contextlib.closing(Relay(deployment.s3.endpoint)) as relay:
+        (pack,) = packs(deployment, "packs/")
+        relay.faults.append(Fault("GET", pack, before=lambda: server.delete(version_path(model, 1))))
+        assert deployment.run("recover", env={"AWS_ENDPOINT": relay.url}).returncode == 0
+    assert numbers(server, model) == []
 
 
 @on_s3

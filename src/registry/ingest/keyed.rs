@@ -216,7 +216,7 @@ impl Ingest {
         if let Some(holder) = file.holder {
             let chunks = self.catalog.read().await?.draft_file_chunks(holder).await?;
             if let Some(chunks) = chunks {
-                opened = self.open_staged(holder, chunks).await?;
+                opened = self.open_staged(chunks).await?;
             }
         }
         let source = at.find(&mut self.catalog.read().await?).await?.source;

@@ -43,8 +43,10 @@ pub enum IngestError {
         "the draft no longer has the file `{0}` that this publish began with; send it again if need be, and publish again"
     )]
     DraftFileGone(String),
-    #[error("the database went back to an earlier state during this publish, and nothing was stored; publish again")]
-    Restored,
+    #[error(
+        "a stored chunk that this upload shares has just been found missing, so no version was made; publish again"
+    )]
+    ChunkLost,
     #[error("the upload has {received} of its {size} bytes; continue from that offset")]
     UploadOffset { received: u64, size: u64 },
     #[error("the upload is over the limit of {0} bytes, which the server's --max-upload sets")]

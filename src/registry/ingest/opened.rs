@@ -16,8 +16,8 @@ pub(super) enum Opened {
 
 impl Ingest {
     /// Nothing, here and below, if the file is no longer there.
-    pub(super) async fn open_staged(&self, holder: HolderId, chunks: Vec<Digest>) -> Result<Option<Opened>> {
-        Ok(self.chunks.pin(holder, chunks).await?.map(Opened::Staged))
+    pub(super) async fn open_staged(&self, chunks: Vec<Digest>) -> Result<Option<Opened>> {
+        Ok(self.chunks.pin(chunks).await?.map(Opened::Staged))
     }
 
     pub(super) async fn open_published(&self, source: HolderId, sha256: Digest) -> Result<Option<Opened>> {

@@ -113,10 +113,15 @@ impl Ingest {
 
     /// The answer to an earlier publish that had one of this one's keys.
     pub(super) async fn replay(&self, publish: &Publish, request: Digest) -> Result<Option<Published>> {
+        if publish.options.dry_run || publish.replay_keys().next().is_none() {
+            return Ok(None);
+        }
+        // A database that turns out to be behind forgets its answers.
+        self.chunks.head().await?;
         let mut conn = self.catalog.read().await?;
         match conn.model_id(&publish.model).await? {
-            Some(model) if !publish.options.dry_run => replayed(&mut conn, model, publish, request).await,
-            _ => Ok(None),
+            Some(model) => replayed(&mut conn, model, publish, request).await,
+            None => Ok(None),
         }
     }
 
@@ -160,11 +165,10 @@ impl Ingest {
     ) -> Result<Option<Published>> {
         let is_behind = self.chunks.head().await?.is_behind;
         let mut tx = self.catalog.begin().await?;
-        // Only now may the database have learnt that a chunk which it offered has left the bucket.
-        if let Some(stored) = stored.filter(|_| is_behind)
+        if let Some(stored) = stored
             && tx.has_damaged_chunks(stored.lease.holder).await?
         {
-            return Err(IngestError::Restored.into());
+            return Err(IngestError::ChunkLost.into());
         }
         let model = tx.lock_or_create_model(&publish.model).await?;
         if let Some(published) = replayed(&mut tx, model.id, publish, accepted.request).await? {
@@ -178,7 +182,10 @@ impl Ingest {
             (Some(version), _) => version,
         };
         let version = label(&mut tx, version, publish).await?;
-        adopt_goals(&mut tx, model.id, publish, &accepted.goals).await?;
+        // Stale settings would replace those in the bucket.
+        if !is_behind {
+            adopt_goals(&mut tx, model.id, publish, &accepted.goals).await?;
+        }
         self.give_aliases(&mut tx, model, &version, publish, accepted).await?;
         let action = if created { "version.publish" } else { "version.republish" };
         tx.audit(&publish.actor, action, Some(&publish.model), json!({"version": version.version})).await?;

@@ -112,7 +112,7 @@ impl Ingest {
             let opened = match upload.source.zip(upload.sha256) {
                 Some((source, sha256)) => self.open_published(source, sha256).await?,
                 None if hashes == self.catalog.read().await?.upload_chunks(id).await? => {
-                    self.open_staged(upload.holder, hashes).await?
+                    self.open_staged(hashes).await?
                 }
                 None => None,
             };

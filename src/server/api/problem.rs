@@ -92,7 +92,7 @@ fn of_ingest(error: &IngestError) -> Problem {
         IngestError::OriginalNeeded(_) => stated(422, "original_needed"),
         IngestError::UnknownParent(_) => stated(422, "unknown_parent"),
         IngestError::DraftFileGone(_) => stated(409, "draft_changed"),
-        IngestError::Restored => stated(503, "database_restored"),
+        IngestError::ChunkLost => stated(503, "chunk_lost"),
         IngestError::UploadOffset { .. } => stated(409, "upload_offset"),
         IngestError::TooLarge(_) => stated(413, "too_large"),
         IngestError::Busy => stated(429, "busy"),
