@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.deployment import Deployment  # noqa: E402
+from support.deployment import Deployment, torch_build  # noqa: E402
 from support.services import run_postgres, run_s3  # noqa: E402
 
 BACKENDS = ["embedded", "postgres-s3"]
@@ -58,6 +58,13 @@ def embedded_deployment(tmp_path_factory):
     """Like `deployment`, on SQLite and a local folder alone."""
     with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"))) as private:
         yield private
+
+
+@pytest.fixture
+def with_torch():
+    """Whatever the test starts has the torch back end."""
+    with torch_build():
+        yield
 
 
 @pytest.fixture

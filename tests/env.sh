@@ -45,3 +45,5 @@ export LIBTORCH_USE_PYTORCH=1
 LD_LIBRARY_PATH="$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 export LD_LIBRARY_PATH
 export HF_HUB_DISABLE_TELEMETRY=1
+# Or every Python process would compile torch and transformers again.
+unset PYTHONDONTWRITEBYTECODE

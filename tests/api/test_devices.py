@@ -8,6 +8,8 @@ from support.checkpoints import assert_same, cast, state
 from support.client import ok
 from support.deployment import ROOT
 
+pytestmark = pytest.mark.usefixtures("with_torch")
+
 TORCH = ("--backend", "torch", "--device", "cpu")
 CAUSES = {"wrong": "wrongly", "poisoned": "illegal memory access"}
 

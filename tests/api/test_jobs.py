@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path, warned
-from support.deployment import Deployment
+from support.deployment import Deployment, torch_build
 from support.process import wait_until
 
 TARGETS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -45,7 +45,8 @@ def idle(deployment):
 def caster(request, tmp_path_factory):
     """A server that casts with each back end in turn."""
     with contextlib.closing(Deployment(tmp_path_factory.mktemp(request.param))) as deployment:
-        server = deployment.serve("--backend", request.param, "--device", "cpu")
+        with torch_build():
+            server = deployment.serve("--backend", request.param, "--device", "cpu")
         server.backend = request.param
         yield server
 

@@ -220,13 +220,13 @@ def test_live_workers_are_listed_with_their_threads(deployment):
     assert server.items("/v1/workers") == [own]
 
 
-def test_a_torch_worker_gives_the_version_of_libtorch(embedded_deployment):
+def test_a_torch_worker_gives_the_version_of_libtorch(embedded_deployment, with_torch):
     [worker] = live_workers(embedded_deployment.serve("--backend", "torch", "--device", "cpu"), 1)
     assert (worker["backend"], worker["device"]) == ("torch", "cpu")
     assert torch.__version__.startswith(worker["versions"]["libtorch"])
 
 
-def test_check_device_compares_and_times_the_back_ends():
+def test_check_device_compares_and_times_the_back_ends(with_torch):
     result = statehouse("check-device", "--device", "cpu", "--mebibytes", "4", "--json")
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
@@ -237,7 +237,7 @@ def test_check_device_compares_and_times_the_back_ends():
     assert absent.returncode != 0 and "cuda:99" in absent.stderr
 
 
-def test_auto_says_so_when_it_uses_the_cpu(embedded_deployment):
+def test_auto_says_so_when_it_uses_the_cpu(embedded_deployment, with_torch):
     server = embedded_deployment.serve("--device", "auto", env={"CUDA_VISIBLE_DEVICES": ""})
     [worker] = live_workers(server, 1)
     assert (worker["device"], worker["backend"]) == ("cpu", "native")
@@ -254,7 +254,7 @@ def test_auto_says_so_when_it_uses_the_cpu(embedded_deployment):
         (["worker", "--gpu-memory-fraction", "1.5"], "--gpu-memory-fraction"),
     ],
 )
-def test_an_absent_device_or_impossible_setting_is_an_error(embedded_deployment, flags, mention):
+def test_an_absent_device_or_impossible_setting_is_an_error(embedded_deployment, with_torch, flags, mention):
     result = embedded_deployment.run(*flags)
     assert result.returncode != 0 and mention in result.stderr, result.stderr
 

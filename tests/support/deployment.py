@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import uuid
 from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 from .client import Client
@@ -21,6 +22,13 @@ START = Path.cwd()
 def binary():
     assert "STATEHOUSE_BIN" in os.environ, "use tests/run, or set STATEHOUSE_BIN to the binary under test"
     return (START / os.environ["STATEHOUSE_BIN"]).resolve()
+
+
+@contextlib.contextmanager
+def torch_build():
+    """Within this, the binary under test is the one with the `torch` feature, if that is another."""
+    with mock.patch.dict(os.environ, STATEHOUSE_BIN=os.environ.get("STATEHOUSE_TORCH_BIN", str(binary()))):
+        yield
 
 
 def environment(extra=None):
