@@ -40,6 +40,9 @@ def run(bench: Bench) -> None:
                 registry.sql(_seed(backend, chunks))
                 # Unlike those of a publish, the new rows have yet to be examined.
                 ok(server.post("/v1/gc", grace=0))
+                if backend == "postgres":
+                    # Autovacuum would within a minute. Until then, the planner takes every pack for unexamined.
+                    registry.sql("VACUUM ANALYZE packs, holders")
                 before = server.json("/v1/stats")["chunks"]
                 for _ in range(3 * bench.repeat):
                     registry.publish("garbage", garbage)
