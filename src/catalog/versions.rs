@@ -274,7 +274,8 @@ impl Conn {
             "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?, stored_bytes = ?
              WHERE id = ?",
             version.status.name(),
-source, weights,
+            source,
+            weights,
             json(&version.summary),
             version.step,
             version.description.as_deref(),

@@ -33,7 +33,7 @@ impl ChunkStore {
         let highest = markers.iter().filter_map(|marker| marker.name().parse().ok()).max().unwrap_or(0);
         let instance = self.catalog.read().await?.instance().await?;
         if instance.revision < highest {
-            tracing::warn!("the database is older than the object store; run `statehouse recover`");
+            tracing::warn!("the database is older than the object store, and stays so until `statehouse recover` ends");
             self.fall_behind(highest).await?;
         }
         Ok(Head { is_behind: instance.behind || instance.revision < highest, markers })

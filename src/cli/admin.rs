@@ -81,9 +81,9 @@ pub async fn recover(storage: Storage, as_json: bool) -> anyhow::Result<ExitCode
         output::json(&json!(recovered))?;
         return Ok(code);
     }
-    output::text(&format!("found {} versions in {} packs", recovered.versions, recovered.packs))?;
+    output::text(&format!("versions found: {}; packs: {}", recovered.versions, recovered.packs))?;
     output::text(&format!(
-        "restored {} versions, {} aliases and {} chunks",
+        "versions restored or updated: {}; aliases: {}; chunks: {}",
         recovered.restored_versions, recovered.restored_aliases, recovered.restored_chunks
     ))?;
     for (label, names, remedy) in [

@@ -21,7 +21,7 @@ use crate::convert::{Backend, BackendChoice, DeviceChoice};
 use crate::cpu;
 use crate::jobs;
 use crate::registry::{Registry, Spool};
-use crate::server::api::App;
+use crate::server::api::AppState;
 use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
 use crate::server::web::router;
@@ -130,7 +130,7 @@ impl Serve {
         }
         let _recorder = cpu::spawn(record_continually(registry.clone()));
         let _collector = cpu::spawn(collect_periodically(registry.clone(), self.gc_interval, self.gc_grace));
-        let service = TowerToHyperService::new(router(App {
+        let service = TowerToHyperService::new(router(Arc::new(AppState {
             spool: Spool::new(
                 self.worker.storage.spool(),
                 self.max_upload,
@@ -138,17 +138,14 @@ impl Serve {
                 self.max_concurrent_uploads.into(),
             ),
             registry: registry.clone(),
-            admission: Arc::new(Admission {
-                auth: self.auth,
-                hosts: (is_local && !self.auth).then_some(self.allow_host),
-            }),
+            admission: Admission { auth: self.auth, hosts: (is_local && !self.auth).then_some(self.allow_host) },
             stall_timeout: self.stall_timeout,
             trash_grace: self.gc_grace,
             upload_expiry: self.upload_expiry,
             shard_size: self.hf_shard_size,
             tasks: tasks.clone(),
             telemetry: Telemetry::new()?,
-        }));
+        })));
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.stall_timeout).max_buf_size(1 << 20);
         let connections = GracefulShutdown::new();

@@ -44,7 +44,7 @@ pub enum ReadError {
     StorageTooShort { storage: String, needed: u64, available: u64 },
     #[error("{what} is over the limit of {limit}")]
     Limit { what: &'static str, limit: u64 },
-    #[error("`{index}` needs {}, missing from the upload; send every file in one request with `curl -F file=@A -F file=@B`", quoted(.missing))]
+    #[error("`{index}` needs {}, missing from the upload; send every file in one request with `curl -F file=@A -F file=@B`, or to one draft", quoted(.missing))]
     MissingFile { index: String, missing: Vec<String> },
     #[error("several files could be the checkpoint: {}; name a whole one with `weights=FILE`{}", quoted(.files), not_whole(.broken))]
     Ambiguous { files: Vec<String>, broken: Vec<String> },

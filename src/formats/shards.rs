@@ -106,7 +106,7 @@ pub(super) fn read_numbered(shard: &Numbered, reading: &mut Reading) -> Result<V
     if !missing.is_empty() {
         return Err(ReadError::Part {
             what: format!("one shard of {}, without {missing}", shard.count),
-            remedy: "send all the shards and their index together, with `statehouse push FOLDER` or `curl -F file=@A -F file=@B`",
+            remedy: "send all the shards and their index together, with `statehouse push FOLDER` or `curl -F file=@A -F file=@B`, or to one draft",
         });
     }
     let message = format!("no index came with the shards {}; they were joined by their numbers", quoted(&names));

@@ -10,6 +10,8 @@ pub enum LookupError {
     NoModel(ModelName),
     #[error("model `{}` has no version or alias `{}`", .0.model, .0.reference)]
     NoVersion(VersionRef),
+    #[error("there is no open draft `{0}`: it has had no file, or was published, dropped or left to expire")]
+    NoDraft(String),
     #[error("{what} `{name}` does not exist")]
     NotFound { what: &'static str, name: String },
 }

@@ -80,6 +80,15 @@ def test_a_key_that_is_used_again_starts_empty(server, model):
     assert_same(server.weights(model, 2), state())
 
 
+def test_a_draft_that_is_filled_again_is_no_repeat(server, model):
+    for number, seed in enumerate([0, 1, 0], 1):
+        ok(put(server, model, "a.pt", saved(state(seed))), 201)
+        assert ok(publish(server, model, alias="prod"), 201).json()["version"] == number
+        assert_same(server.weights(model, "prod"), state(seed))
+    ok(put(server, model, "a.pt", saved(state())), 201)
+    assert ok(publish(server, model, alias="prod"), 200).json()["version"] == 3
+
+
 def test_a_refusal_or_a_dry_run_keeps_the_draft(server, model):
     weights, files = sharded(2)
     last = "model-00002-of-00002.safetensors"
@@ -105,6 +114,8 @@ def test_bad_requests_are_refused_by_name(embedded, model):
     problem(put(embedded, model, "a.pt", None, files={"file": b"x"}), 400, "curl -T")
     problem(put(embedded, model, "a.pt", b"x", headers={"Content-Range": "bytes 0-0/2"}), 400, "Content-Range")
     problem(publish(embedded, model, data=b"x"), 400, "no body")
+    problem(embedded.put(path_of(model), data=b"x"), 405, "files/NAME")
+    problem(embedded.put(f"{path_of(model)}/files", data=b"x"), 404, "files/NAME")
     for response in (publish(embedded, model), embedded.get(path_of(model)), embedded.delete(path_of(model))):
         problem(response, 404, "draft", "step-1")
 

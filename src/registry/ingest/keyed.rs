@@ -18,7 +18,7 @@ use crate::chunks::{Lease, Stager};
 use crate::cpu;
 use crate::formats::limits;
 use crate::records::{Digest, DraftInfo, DraftKey, FileInfo, HolderId, ModelName, Time, check_file_name};
-use crate::registry::{Caller, Error, Result, Stopwatch};
+use crate::registry::{Caller, Error, LookupError, Result, Stopwatch};
 use crate::tensor::BLOCK;
 
 #[derive(Clone)]
@@ -40,7 +40,7 @@ pub struct NewFile {
 
 impl DraftRef {
     fn missing(&self) -> Error {
-        Error::not_found("draft", format!("{}/{}", self.model, self.key))
+        LookupError::NoDraft(format!("{}/{}", self.model, self.key)).into()
     }
 
     async fn find(&self, conn: &mut Conn) -> Result<DraftRow> {
@@ -184,9 +184,10 @@ impl Ingest {
         {
             return Err(IngestError::DigestMismatch { stated, found: first.sha256 }.into());
         }
-        // With this key, a repeat or a rival gives the same version, even after newer ones.
+        // With this key, a repeat or a rival gives the same version, even after newer ones. A draft that is filled again
+        // was created later, so it is no repeat.
         let request = Identity::of(&publish, files.iter().map(|file| (&file.name, file.sha256))).request;
-        publish.repeat_key = Some(format!("draft\n{}\n{request}", at.key));
+        publish.repeat_key = Some(format!("draft\n{}\n{}\n{request}", at.key, row.created_at.0));
 
         let published = match self.replay(&publish, request).await? {
             Some(published) => self.acknowledge(&publish, request, published, stopwatch).await?,

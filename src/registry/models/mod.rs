@@ -121,7 +121,7 @@ impl Models {
                 || (retention.keep_best > 0) != retention.metric.is_some())
         {
             return Err(Error::Invalid(
-                "`retention` needs `keep_last`, or `keep_best` with its `metric`, or both".into(),
+                "`retention` needs `keep_last`, or `keep_best` with its `metric`, or both; each counts from 1".into(),
             ));
         }
         let (mut tx, model) = lock(&self.catalog, name).await?;

@@ -43,11 +43,13 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 use super::hub;
 use crate::registry::{Registry, Spool};
 
-#[derive(Clone)]
-pub struct App {
+/// Shared, because axum clones its state in every layer of every request.
+pub type App = Arc<AppState>;
+
+pub struct AppState {
     pub registry: Registry,
     pub spool: Arc<Spool>,
-    pub admission: Arc<guard::Admission>,
+    pub admission: guard::Admission,
     /// How long a client may send nothing.
     pub stall_timeout: Duration,
     /// The default grace period of a collection.
@@ -120,17 +122,6 @@ pub fn router(app: App, pages: Router<App>) -> Router {
         .use_base_layout()
         .try_it_out_enabled(true)
         .default_models_expand_depth(0);
-    let no_route =
-        async |uri: Uri| Problem::new(404, "no_route", format!("there is no route `{}`; /docs lists them", uri.path()));
-    let no_method = async |method: Method| {
-        Problem::new(
-            405,
-            "method_not_allowed",
-            format!(
-                "this route does not take {method}, only what `Allow` lists; checkpoints go to /v1/models/MODEL/versions"
-            ),
-        )
-    };
     let on_panic = |_| Problem::internal().into_response();
     let routes = routes
         .route(
@@ -150,4 +141,20 @@ pub fn router(app: App, pages: Router<App>) -> Router {
         .layer(axum::middleware::from_fn(hub::speak_hub))
         .layer(CatchPanicLayer::custom(on_panic));
     telemetry::observed(routes, &app.telemetry).layer(map_request(body::linger)).with_state(app)
+}
+
+async fn no_route(uri: Uri) -> Problem {
+    let hint = draft_hint(&uri).unwrap_or("/docs lists them");
+    Problem::new(404, "no_route", format!("there is no route `{}`; {hint}", uri.path()))
+}
+
+async fn no_method(method: Method, uri: Uri) -> Problem {
+    let hint = draft_hint(&uri).unwrap_or("checkpoints go to /v1/models/MODEL/versions");
+    let detail = format!("this route does not take {method}, only what `Allow` lists; {hint}");
+    Problem::new(405, "method_not_allowed", detail)
+}
+
+fn draft_hint(uri: &Uri) -> Option<&'static str> {
+    let is_draft = uri.path().split('/').nth(4) == Some("drafts");
+    is_draft.then_some("a draft takes PUT …/drafts/KEY/files/NAME for each file, and then POST …/drafts/KEY/publish")
 }

@@ -69,7 +69,7 @@ pub fn problem_of(error: &Error) -> Problem {
         Error::Access(AccessError::Forbidden(_)) => stated(403, "forbidden"),
         Error::Lookup(LookupError::NoModel(_)) => stated(404, "model_not_found"),
         Error::Lookup(LookupError::NoVersion(_)) => stated(404, "version_not_found"),
-        Error::Lookup(LookupError::NotFound { .. }) => stated(404, "not_found"),
+        Error::Lookup(LookupError::NotFound { .. } | LookupError::NoDraft(_)) => stated(404, "not_found"),
         Error::Export(ExportError::NotReady { .. }) => stated(409, "not_ready"),
         Error::Export(ExportError::OriginalReleased(_)) => stated(410, "original_released"),
         Error::Export(ExportError::SeveralFiles(_)) => stated(422, "several_files"),
