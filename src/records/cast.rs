@@ -90,6 +90,14 @@ pub struct Recipe {
     pub overflow: Overflow,
 }
 
+impl Recipe {
+    pub fn new(dtype: Target, mut keep: Vec<String>, overflow: Overflow) -> Self {
+        keep.sort();
+        keep.dedup();
+        Self { dtype, keep, overflow }
+    }
+}
+
 /// Why a float tensor is not cast.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -40,12 +40,6 @@ pub fn overflows(peak: f64, to: Dtype) -> bool {
 }
 
 impl Recipe {
-    pub fn new(dtype: Target, mut keep: Vec<String>, overflow: Overflow) -> Self {
-        keep.sort();
-        keep.dedup();
-        Self { dtype, keep, overflow }
-    }
-
     pub fn plan(&self, subjects: &[Subject]) -> Result<CastPlan, CastError> {
         let mut plan = CastPlan::default();
         let Some(to) = self.dtype.dtype() else { return Ok(plan) };
