@@ -53,6 +53,21 @@ impl Caches {
             pages: Cache::with_options(options(PAGE_BYTES)?, Weight, Default::default(), Default::default()),
         })
     }
+
+    fn keep(&self, digest: Digest, manifest: Manifest, is_paged: bool) -> Arc<Manifest> {
+        let manifest = Arc::new(manifest);
+        self.manifests.insert(digest, Cached { manifest: manifest.clone(), is_paged });
+        manifest
+    }
+
+    /// Keeps a manifest that is being written, unless it is paged: a new version is soon read, or is the next one's
+    /// parent. It is decoded from what is stored, so that its writer serves just what other replicas do.
+    pub async fn keep_written(&self, digest: Digest, root: Bytes) -> Result<()> {
+        if let Root::Whole(manifest) = cpu::run(move || Root::decode(&root)).await? {
+            self.keep(digest, manifest, false);
+        }
+        Ok(())
+    }
 }
 
 /// A manifest, with the chunks that it is itself stored in.
@@ -69,9 +84,7 @@ impl ChunkStore {
                 return Ok(cached.manifest);
             }
             let Stored { manifest, pages } = self.read_manifest(holder, digest).await?;
-            let manifest = Arc::new(manifest);
-            self.caches.manifests.insert(digest, Cached { manifest: manifest.clone(), is_paged: pages.len() > 1 });
-            Ok(manifest)
+            Ok(self.caches.keep(digest, manifest, pages.len() > 1))
         };
         self.noting_damage(holder, read.await).await
     }
@@ -90,11 +103,7 @@ impl ChunkStore {
                 Root::Paged(index) => {
                     Ok(index.subset(subset, &|pages| self.cached_pages(pages).boxed()).await?.map(Arc::new))
                 }
-                Root::Whole(manifest) => {
-                    let manifest = Arc::new(manifest);
-                    self.caches.manifests.insert(digest, Cached { manifest: manifest.clone(), is_paged: false });
-                    Ok(Some(manifest))
-                }
+                Root::Whole(manifest) => Ok(Some(self.caches.keep(digest, manifest, false))),
             }
         };
         match self.noting_damage(holder, read.await).await? {

@@ -148,6 +148,9 @@ impl Writer {
         let mut needed: HashSet<Digest> = manifest.chunks().collect();
         self.kind = PackKind::Manifests;
         for (hash, page) in &all {
+            if *hash == root {
+                self.store.caches.keep_written(root, page.clone()).await?;
+            }
             self.add(NewChunk::plain(*hash, page.clone())).await?;
         }
         self.seal().await?;

@@ -159,6 +159,9 @@ def test_an_older_versions_manifest_is_repaired_from_any_model(deployment, model
     server.publish(model, body)
     damage_manifests(deployment, "flipped")
     server.publish("other", state(1))
+    assert server.original(model) == body, "its writer still has the manifest"
+    server.stop()
+    server = deployment.serve()
     problem(server.download(model), 500, "publish the same file again", code="damaged")
 
     server.publish("elsewhere", body)
