@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path, warned
 from support.deployment import Deployment, torch_build
+from support.operations import await_recorded
 from support.process import wait_until
 
 TARGETS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -275,3 +278,20 @@ def test_a_damaged_source_fails_the_job_without_retries(idle, model):
     assert idle.version(model, 1)["status"] == "failed"
     for ref in ("prod", "latest"):
         problem(idle.get(version_path(model, ref)), 404, ref)
+
+
+@pytest.mark.parametrize("deployment", ["postgres-s3"], indirect=True)
+def test_a_waiting_publish_is_told_that_its_version_was_deleted(deployment, model):
+    waiting = deployment.serve("--workers", "0")
+    with ThreadPoolExecutor(1) as threads:
+        answer = threads.submit(waiting.upload, model, saved(state()), dtype="fp16")
+        wait_until(lambda: waiting.json("/v1/stats")["active_jobs"] == 1, "the job to be queued")
+        await_recorded(waiting)
+        waiting.child.send_signal(signal.SIGSTOP)
+        try:
+            other = deployment.serve()
+            wait_until(lambda: other.json(version_path(model, 1))["status"] == "ready", "the cast")
+            ok(other.delete(version_path(model, 1)), 204)
+        finally:
+            waiting.child.send_signal(signal.SIGCONT)
+        problem(answer.result(), 404, f"{model}@1", "was deleted", code="not_found")

@@ -51,6 +51,8 @@ class Soak:
         self.acknowledged = {}  # The id of each (model, number) ever acknowledged.
         self.deleting, self.deleted = set(), set()
         self.latest = {}
+        # A publish that still waits for its cast may find that its version has come and gone.
+        self.deleting_ids = set()
 
     def start(self):
         server = self.deployment.serve("--lease", "2s")
@@ -92,7 +94,9 @@ class Soak:
         self.attempts[id] = Attempt(saved(weights), weights, dtype)
         query = {"dtype": dtype, "wait": chance.random() < 0.5} if dtype else {}
         response = server.upload(model, self.attempts[id].body, **query, **{"tag.id": id})
-        if not self.is_excused(response):
+        if response.status_code == 404 and id in self.deleting_ids:
+            self.count("deleted before its answer")
+        elif not self.is_excused(response):
             assert response.status_code in (201, 202), response.text
             key = (model, response.json()["version"])
             assert self.acknowledged.setdefault(key, id) == id, f"{key} was given out twice"
@@ -124,6 +128,7 @@ class Soak:
         for key, version in chance.sample(settled, max(0, len(settled) - POPULATION)):
             self.verify(server, version)
             self.deleting.add(key)
+            self.deleting_ids.add(int(version["tags"]["id"]))
             ok(server.delete(version_path(*key)), 204)
             self.deleted.add(key)
             del self.attempts[int(version["tags"]["id"])]

@@ -31,6 +31,8 @@ pub enum DeriveError {
     NoWorker { at: VersionRef, job: JobId },
     #[error("the database went back to an earlier state while `{0}` was being cast, and has lost it; publish again")]
     Restored(VersionRef),
+    #[error("`{0}` was deleted, or lost with a restored database, while this publish waited for its cast")]
+    Gone(VersionRef),
 }
 
 /// Queues conversions, and runs them for a worker.
@@ -118,12 +120,14 @@ impl Derive {
         let mut changes = self.changed.subscribe();
         let started = Instant::now();
         loop {
+            let job = self.catalog.read().await?.job(id).await?.ok_or(DeriveError::Gone(at.clone()))?;
             // A restored database gives the job's id and the version's number to the next publish.
-            let job =
-                Some(self.job(id).await?).filter(|job| job.at() == *at).ok_or(DeriveError::Restored(at.clone()))?;
+            if job.at() != *at {
+                return Err(DeriveError::Restored(at.clone()).into());
+            }
             match job.status {
                 JobStatus::Succeeded => {
-                    let version = find_version(&mut self.catalog.read().await?, at).await?;
+                    let version = self.catalog.read().await?.version(at).await?.ok_or(DeriveError::Gone(at.clone()))?;
                     let is_same = version.created_at == published.created_at;
                     return if is_same { Ok(version) } else { Err(DeriveError::Restored(at.clone()).into()) };
                 }

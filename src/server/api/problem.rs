@@ -120,6 +120,7 @@ fn of_derive(error: &DeriveError) -> Problem {
         DeriveError::Failed { job, .. } => Problem { job: Some(job.0), ..stated(409, "cast_failed") },
         DeriveError::NoWorker { job, .. } => Problem { job: Some(job.0), ..stated(503, "no_worker") },
         DeriveError::Restored(_) => stated(503, "database_restored"),
+        DeriveError::Gone(_) => stated(404, "not_found"),
     }
 }
 
