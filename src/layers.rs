@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A layer imports only those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "tensor",
     "cpu",
     "records",
+    "memory",
     "codec",
     "formats",
     "normalize",
@@ -26,7 +27,7 @@ const LAYERS: [&str; 16] = [
 /// Words that only some layers may use.
 const OWNED: [(&str, &[&str]); 9] = [
     ("sqlx::", &["catalog"]),
-    ("apalis::", &["catalog"]),
+    ("apalis::", &["jobs"]),
     ("object_store::", &["chunks"]),
     ("ObjectKey", &["catalog", "chunks"]),
     ("_lease(", &["catalog", "chunks"]),

@@ -17,6 +17,7 @@ mod jobs;
 #[cfg(test)]
 mod layers;
 mod manifest;
+mod memory;
 mod normalize;
 mod records;
 mod registry;

@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.azurite import run_azurite  # noqa: E402
 from support.deployment import Deployment, torch_build  # noqa: E402
 from support.services import run_postgres, run_s3  # noqa: E402
 
@@ -22,6 +23,12 @@ def postgres():
 @pytest.fixture(scope="session")
 def s3():
     with run_s3() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    with run_azurite() as service:
         yield service
 
 
@@ -57,6 +64,13 @@ def deployment(request, tmp_path_factory):
 def embedded_deployment(tmp_path_factory):
     """Like `deployment`, on SQLite and a local folder alone."""
     with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"))) as private:
+        yield private
+
+
+@pytest.fixture
+def cluster(tmp_path_factory, postgres, s3):
+    """Like `deployment`, on Postgres and S3 alone."""
+    with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"), postgres, s3)) as private:
         yield private
 
 

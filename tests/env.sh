@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Source this to install what the tests and benchmarks lack, and to put it on the path: pinned Python
-# packages, Postgres, SeaweedFS and Chromium. It needs python3, curl and, the first time, micromamba.
+# packages, Postgres, SeaweedFS, Azurite, PgBouncer and Chromium. It needs python3, curl, node and, the first time,
+# micromamba and npm.
 
 statehouse_cache="${XDG_CACHE_HOME:-$HOME/.cache}/statehouse"
 
@@ -28,17 +29,32 @@ statehouse_install_servers() {
         "postgresql=$postgres" "seaweedfs=$seaweedfs"
 }
 
-statehouse_install_chromium() {
-    command -v chromium >/dev/null && return
-    local as_root=()
-    ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq &&
-        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium && return
-    echo "The browser tests need Chromium. Install it, put it on PATH as \`chromium\`, and run this again." >&2
+statehouse_install_azurite() {
+    local azurite="$statehouse_cache/azurite" version=3.35.0
+    grep -qs "\"version\": \"$version\"" "$azurite/node_modules/azurite/package.json" && return
+    npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$azurite" "azurite@$version" && return
+    echo "The tests get Azurite through npm. Install Node.js, and run this again." >&2
     return 1
 }
 
-statehouse_install_servers && statehouse_install_python && statehouse_install_chromium || return
+# Installs the Debian package of each of these commands that is missing.
+statehouse_install_debian() {
+    local name missing=() as_root=()
+    for name in "$@"; do
+        command -v "$name" >/dev/null || missing+=("$name")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" &&
+        return
+    echo "The tests need these on PATH: ${missing[*]}. Install them, and run this again." >&2
+    return 1
+}
+
+export PATH="$PATH:/usr/sbin"
+statehouse_install_servers && statehouse_install_python && statehouse_install_azurite &&
+    statehouse_install_debian chromium pgbouncer || return
 
 export PATH="$statehouse_cache/venv/bin:$PATH"
 export LIBTORCH_USE_PYTORCH=1

@@ -20,10 +20,10 @@ def _read_for_small_tensor(bench: Bench, registry: Registry, file: Path) -> int:
         verify.same_weights(url, expected, bench.scratch / "small.safetensors")
         return measure.bytes_read(registry.pid) - before
 
-    if not registry.deployment.s3:
+    if not registry.deployment.store:
         registry.restart()
         return fetch()
-    with count_replies(registry.deployment.s3.endpoint) as counter:
+    with count_replies(registry.deployment.store.endpoint) as counter:
         registry.restart({"AWS_ENDPOINT": counter.url})
         counter.replies.clear()
         return fetch() + sum(counter.replies)

@@ -4,6 +4,10 @@ metadata:
   name: statehouse
 spec:
   replicas: 2
+  # An old pod goes only when its replacement has been ready for a while.
+  minReadySeconds: 5
+  strategy:
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
     matchLabels: { app.kubernetes.io/name: statehouse, app.kubernetes.io/component: server }
   template:
@@ -13,7 +17,7 @@ spec:
       # A service named statehouse would otherwise add STATEHOUSE_* variables of its own.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Longer than --shutdown-timeout.
+      # Longer than the pre-stop pause, --drain and --shutdown-timeout together.
       terminationGracePeriodSeconds: 330
       securityContext:
         runAsNonRoot: true
@@ -29,11 +33,11 @@ spec:
         - name: server
           image: statehouse
           # The spool's limit is below its volume's, so that a large upload gets a 507 and the pod is not evicted.
-          args: [serve, --auth, --workers=0, --max-spool=80GiB]
+          args: [serve, --auth, --workers=0, --drain=10s, --memory=1GiB, --max-spool=80GiB]
           ports:
             - { name: http, containerPort: 8080 }
           resources:
-            requests: { cpu: "2", memory: 1Gi, ephemeral-storage: 100Gi }
+            requests: { cpu: "2", memory: 2Gi, ephemeral-storage: 100Gi }
             limits: { memory: 4Gi }
           startupProbe:
             httpGet: { path: /healthz, port: http }
@@ -45,8 +49,11 @@ spec:
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             timeoutSeconds: 5
+            # Longer than --store-wait: a store that throttles every replica must not take them all out of the service.
+            periodSeconds: 5
+            failureThreshold: 24
           lifecycle:
-            # The server stops listening at once, so the service needs a moment to stop sending to it.
+            # The service stops sending new connections here. Then, in --drain, clients close those that they have.
             preStop:
               exec: { command: [sleep, "5"] }
           envFrom:

@@ -1,5 +1,7 @@
 //! Why a statement did not take effect.
 
+use sqlx::migrate::MigrateError;
+
 pub type Result<T, E = CatalogError> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -30,5 +32,14 @@ impl From<sqlx::Error> for CatalogError {
 impl CatalogError {
     pub(super) fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Failed(std::io::Error::other(error).into())
+    }
+}
+
+pub(super) fn explain_migration(error: MigrateError) -> anyhow::Error {
+    match error {
+        MigrateError::VersionMissing(number) => {
+            anyhow::anyhow!("a newer build has applied migration {number} to it; run that build, or restore a backup")
+        }
+        error => error.into(),
     }
 }

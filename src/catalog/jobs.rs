@@ -1,5 +1,5 @@
-//! Cast jobs and the workers that take them. The queue only delivers a job's id; its state is here, and every
-//! report on it is conditional on the attempt, so a repeated delivery or a late worker changes nothing.
+//! Cast jobs and the workers that take them. The table of jobs is the queue. Every report on a job is conditional on
+//! the attempt, so a late worker changes nothing.
 
 use super::columns::{from_row, json};
 use super::sql::{Sql, sql};
@@ -33,7 +33,7 @@ from_row!(Job {
 });
 
 impl Conn {
-    /// Creates a job and enqueues it, in the caller's transaction.
+    /// Queues a job, in the caller's transaction.
     pub async fn create_job(
         &mut self,
         version: VersionId,
@@ -61,9 +61,7 @@ impl Conn {
             json(recipe),
             Time::now(),
         );
-        let job = self.value(insert).await?;
-        self.enqueue(job, Time(0)).await?;
-        Ok(job)
+        self.value(insert).await
     }
 
     async fn jobs_where(&mut self, with_report: bool, condition: Sql) -> Result<Vec<Job>> {
@@ -105,6 +103,14 @@ impl Conn {
             .await
     }
 
+    /// The oldest job that waits for an attempt.
+    pub async fn due_job(&mut self) -> Result<Option<JobId>> {
+        // Ordered by an expression, so that the index of unfinished jobs is used, and not that of all ids.
+        let select = "SELECT id FROM cast_jobs WHERE source_id IS NOT NULL AND status = 'queued' AND due_at <= ?
+            ORDER BY id + 0 LIMIT 1";
+        self.optional_value(sql!(select, Time::now())).await
+    }
+
     /// Starts the next attempt of a queued job.
     pub async fn claim_job<'a>(&mut self, job: JobId, worker: &'a str, lease_until: Time) -> Result<Option<Claim<'a>>> {
         let update = sql!(
@@ -133,11 +139,7 @@ impl Conn {
     }
 
     pub async fn retry_job(&mut self, claim: Claim<'_>, error: &str, at: Time) -> Result<bool> {
-        let held = self.update_claimed(claim, sql!("status = 'queued', error = ?, due_at = ?", error, at)).await?;
-        if held {
-            self.enqueue(claim.job, at).await?;
-        }
-        Ok(held)
+        self.update_claimed(claim, sql!("status = 'queued', error = ?, due_at = ?", error, at)).await
     }
 
     pub async fn finish_job(&mut self, claim: Claim<'_>, outcome: Result<&CastReport, &str>) -> Result<bool> {
@@ -167,6 +169,11 @@ impl Conn {
             until,
         );
         self.run(upsert).await.map(drop)
+    }
+
+    /// Forgets workers that stopped before a time.
+    pub async fn prune_workers(&mut self, before: Time) -> Result<()> {
+        self.run(sql!("DELETE FROM cast_workers WHERE live_until < ?", before)).await.map(drop)
     }
 
     pub async fn workers(&mut self) -> Result<Vec<Worker>> {

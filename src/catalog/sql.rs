@@ -5,12 +5,11 @@ use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::query::Query;
 use sqlx::sqlite::SqliteRow;
-use sqlx::{
-    AssertSqlSafe, Database, Encode, FromRow, PgConnection, Postgres, Sqlite, SqliteConnection, Transaction, Type,
-};
+use sqlx::{AssertSqlSafe, Database, Encode, FromRow, Sqlite, SqliteConnection, Transaction, Type};
 
 use super::Result;
 use super::columns::Arg;
+use super::session::Session;
 
 /// Rows or list items per statement, well inside both databases' limits on parameters.
 pub(super) const BATCH: usize = 512;
@@ -57,14 +56,19 @@ impl Sql {
         self
     }
 
-    fn numbered(mut self) -> Self {
+    /// The first characters of its text.
+    pub fn start(&self, count: usize) -> String {
+        self.text.chars().take(count).collect()
+    }
+
+    pub fn numbered(mut self) -> Self {
         let parts = self.text.split('?').enumerate();
         self.text =
             parts.map(|(index, part)| if index == 0 { part.into() } else { format!("${index}{part}") }).collect();
         self
     }
 
-    fn query<DB: Database + HasStatementCache>(self) -> Query<'static, DB, DB::Arguments>
+    pub fn query<DB: Database + HasStatementCache>(self) -> Query<'static, DB, DB::Arguments>
     where
         for<'q> Option<i64>: Encode<'q, DB> + Type<DB>,
         for<'q> Option<f64>: Encode<'q, DB> + Type<DB>,
@@ -87,14 +91,13 @@ impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow>> Row for T {
 
 /// A connection, perhaps inside a transaction, which rolls back unless it is committed. Every query is a method of it.
 pub enum Conn {
-    Postgres(PoolConnection<Postgres>),
-    PostgresTx(Transaction<'static, Postgres>),
+    Postgres(Session),
     Sqlite(PoolConnection<Sqlite>),
     SqliteTx(Transaction<'static, Sqlite>),
 }
 
 pub(super) enum Raw<'a> {
-    Postgres(&'a mut PgConnection),
+    Postgres(&'a mut Session),
     Sqlite(&'a mut SqliteConnection),
 }
 
@@ -106,16 +109,15 @@ enum Rows {
 impl Conn {
     pub async fn commit(self) -> Result<()> {
         match self {
-            Self::PostgresTx(tx) => Ok(tx.commit().await?),
+            Self::Postgres(session) => Ok(session.commit().await?),
             Self::SqliteTx(tx) => Ok(tx.commit().await?),
-            Self::Postgres(_) | Self::Sqlite(_) => Ok(()),
+            Self::Sqlite(_) => Ok(()),
         }
     }
 
     pub(super) fn raw(&mut self) -> Raw<'_> {
         match self {
-            Self::Postgres(conn) => Raw::Postgres(conn),
-            Self::PostgresTx(tx) => Raw::Postgres(tx),
+            Self::Postgres(session) => Raw::Postgres(session),
             Self::Sqlite(conn) => Raw::Sqlite(conn),
             Self::SqliteTx(tx) => Raw::Sqlite(tx),
         }
@@ -129,14 +131,14 @@ impl Conn {
     /// Runs a statement, and says how many rows it changed.
     pub(super) async fn run(&mut self, sql: Sql) -> Result<u64> {
         Ok(match self.raw() {
-            Raw::Postgres(conn) => sql.numbered().query().execute(conn).await?.rows_affected(),
+            Raw::Postgres(session) => Box::pin(session.execute(sql)).await?,
             Raw::Sqlite(conn) => sql.query().execute(conn).await?.rows_affected(),
         })
     }
 
     async fn rows(&mut self, sql: Sql) -> Result<Rows> {
         Ok(match self.raw() {
-            Raw::Postgres(conn) => Rows::Postgres(sql.numbered().query().fetch_all(conn).await?),
+            Raw::Postgres(session) => Rows::Postgres(Box::pin(session.fetch_all(sql)).await?),
             Raw::Sqlite(conn) => Rows::Sqlite(sql.query().fetch_all(conn).await?),
         })
     }

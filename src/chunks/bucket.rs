@@ -1,10 +1,13 @@
 //! The object store: a local folder, S3, Google Cloud Storage or Azure. A write that returns is durable.
+//!
+//! An object counts as absent only on the store's own word. A 404 alone may come from a proxy, another bucket or a disk
+//! that is not mounted.
 
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -16,12 +19,11 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{
-    Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result, RetryConfig,
-};
+use object_store::{Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result};
 use tokio::task::spawn_blocking;
 use url::Url;
 
+use super::transport::{Connector, retries};
 use crate::catalog::{ObjectKey, StoredObject};
 use crate::cpu::{self, Buffer};
 
@@ -32,6 +34,8 @@ pub struct Bucket {
     objects: Arc<dyn ObjectStore>,
     /// Set for a local store.
     folder: Option<PathBuf>,
+    /// The instance id that it was first seen with.
+    id: Arc<OnceLock<String>>,
 }
 
 /// Refuses a write that would leave a disk so full that the database could not even record a deletion.
@@ -59,21 +63,19 @@ fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
 
 impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
-        Self { objects, folder: None }
+        Self { objects, folder: None, id: Arc::default() }
     }
 
     pub fn local(folder: &std::path::Path) -> anyhow::Result<Self> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(Self {
-            objects: Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)),
-            folder: Some(folder.into()),
-        })
+        let objects = Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true));
+        Ok(Self { folder: Some(folder.into()), ..Self::new(objects) })
     }
 
     /// Credentials come from each cloud's usual variables. Without them the client would ask the machine's metadata
     /// service, which it does only if `ambient` allows it.
-    pub fn open(url: &Url, ambient: bool) -> anyhow::Result<Self> {
-        let retry = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
+    pub fn open(url: &Url, ambient: bool, store_wait: Duration) -> anyhow::Result<Self> {
+        let connector = Connector { store_wait };
         let require = |found: bool, variables: &str| match found || ambient {
             true => Ok(()),
             false => Err(anyhow::anyhow!(
@@ -86,7 +88,7 @@ impl Bucket {
                 let builder = AmazonS3Builder::from_env();
                 let found = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_some();
                 require(found, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retry).build()?)
+                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
             }
             "gs" => {
                 let builder = GoogleCloudStorageBuilder::from_env();
@@ -96,7 +98,7 @@ impl Bucket {
                     GoogleConfigKey::ApplicationCredentials,
                 ];
                 require(keys.iter().any(|key| builder.get_config_value(key).is_some()), "GOOGLE_SERVICE_ACCOUNT")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retry).build()?)
+                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
             }
             "az" => {
                 let builder = MicrosoftAzureBuilder::from_env();
@@ -108,11 +110,16 @@ impl Bucket {
                 ];
                 let found = keys.iter().any(|key| builder.get_config_value(key).is_some());
                 require(found, "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retry).build()?)
+                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
             }
             other => bail!("`{other}://` is not a kind of store; use s3://, gs://, az:// or file://"),
         };
         Ok(Self::new(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
+    }
+
+    /// Whether each request crosses a network, so that many should be under way at once.
+    pub fn is_remote(&self) -> bool {
+        self.folder.is_none()
     }
 
     fn path(key: &ObjectKey) -> Path {
@@ -129,30 +136,28 @@ impl Bucket {
     }
 
     pub async fn get_whole(&self, key: &ObjectKey) -> Result<Option<Bytes>> {
-        match self.objects.get(&Self::path(key)).await {
-            Err(Error::NotFound { .. }) => Ok(None),
-            found => found?.bytes().await.map(Some),
+        let path = Self::path(key);
+        match self.unless_absent(&path, || self.objects.get(&path)).await? {
+            Some(found) => found.bytes().await.map(Some),
+            None => Ok(None),
         }
     }
 
     pub async fn has(&self, key: &ObjectKey) -> Result<bool> {
-        match self.objects.head(&Self::path(key)).await {
-            Err(Error::NotFound { .. }) => Ok(false),
-            found => found.map(|_| true),
-        }
+        let path = Self::path(key);
+        Ok(self.unless_absent(&path, || self.objects.head(&path)).await?.is_some())
     }
 
     /// Some ranges of a pack, ascending and close together. One is short, or empty, where the pack is cut or gone.
     pub async fn get(&self, key: &ObjectKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
         let path = Self::path(key);
         let span = ranges[0].start..ranges[ranges.len() - 1].end;
-        let found = match self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone()))).await {
-            Err(Error::NotFound { .. }) => return Ok(vec![Bytes::new(); ranges.len()]),
-            Err(_) if self.objects.head(&path).await.is_ok_and(|pack| pack.size <= span.start) => {
-                return Ok(vec![Bytes::new(); ranges.len()]);
-            }
+        let read = || self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone())));
+        let found = match self.unless_absent(&path, read).await {
+            Err(_) if self.ends_before(&path, span.start).await => None,
             found => found?,
         };
+        let Some(found) = found else { return Ok(vec![Bytes::new(); ranges.len()]) };
         let end = found.range.end;
         let GetResultPayload::File(file, _) = found.payload else {
             return Ok(slices(found.bytes().await?, &ranges).collect());
@@ -171,6 +176,46 @@ impl Bucket {
         spawn_blocking(read).await?.map_err(local_error)
     }
 
+    /// Whether a range was refused because the object is too short. If the store is away instead, it is not waited for again.
+    async fn ends_before(&self, path: &Path, offset: u64) -> bool {
+        let head = tokio::time::timeout(Duration::from_secs(2), self.objects.head(path)).await;
+        matches!(head, Ok(Ok(object)) if object.size <= offset)
+    }
+
+    /// What a read gives. Nothing, if the object is not listed either, and the store is still ours.
+    async fn unless_absent<T, F>(&self, path: &Path, read: impl Fn() -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let found = self.unless_unlisted(path, read).await?;
+        if found.is_none() {
+            self.check_instance().await?;
+        }
+        Ok(found)
+    }
+
+    async fn unless_unlisted<T, F>(&self, path: &Path, read: impl Fn() -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        match read().await {
+            // It may have been written in between. If not, the 404 is an error like any other.
+            Err(Error::NotFound { .. }) if self.is_remote() && self.is_listed(path).await? => read().await.map(Some),
+            Err(Error::NotFound { .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Cloud stores list in order, from any key on.
+    async fn is_listed(&self, path: &Path) -> Result<bool> {
+        let name = path.as_ref();
+        let folder = name.rsplit_once('/').map(|(folder, _)| Path::from(folder));
+        let just_before = Path::parse(&name[..name.floor_char_boundary(name.len() - 1)]).unwrap_or_default();
+        let listing = self.objects.list_with_offset(folder.as_ref(), &just_before);
+        let mut rest = listing.try_skip_while(|object| std::future::ready(Ok(object.location < *path)));
+        Ok(rest.try_next().await?.is_some_and(|object| object.location == *path))
+    }
+
     pub async fn delete(&self, key: &ObjectKey) -> Result<()> {
         if let Some(folder) = &self.folder {
             // A local write is staged under this name, which a crash leaves behind and listings hide.
@@ -180,7 +225,7 @@ impl Bucket {
             }
         }
         match self.objects.delete(&Self::path(key)).await {
-            Err(Error::NotFound { .. }) => Ok(()),
+            Err(Error::NotFound { .. }) => self.check_instance().await,
             outcome => outcome,
         }
     }
@@ -195,13 +240,24 @@ impl Bucket {
 
     /// The id of the database that this store belongs to.
     pub async fn instance(&self) -> Result<Option<String>> {
-        match self.objects.get(&INSTANCE.into()).await {
-            Err(Error::NotFound { .. }) => Ok(None),
-            found => Ok(Some(String::from_utf8_lossy(&found?.bytes().await?).trim().into())),
+        let path = INSTANCE.into();
+        let Some(found) = self.unless_unlisted(&path, || self.objects.get(&path)).await? else { return Ok(None) };
+        let id = String::from_utf8_lossy(&found.bytes().await?).trim().to_owned();
+        self.id.get_or_init(|| id.clone());
+        Ok(Some(id))
+    }
+
+    /// Fails unless the store answers, and is the one that it was.
+    pub async fn check_instance(&self) -> Result<()> {
+        match self.instance().await? {
+            Some(id) if Some(&id) == self.id.get() => Ok(()),
+            _ => Err(Error::Generic { store: "object", source: "its instance id is gone, or is another's".into() }),
         }
     }
 
     pub async fn set_instance(&self, id: &str) -> Result<()> {
-        self.objects.put(&INSTANCE.into(), id.to_owned().into()).await.map(drop)
+        self.objects.put(&INSTANCE.into(), id.to_owned().into()).await?;
+        self.id.get_or_init(|| id.into());
+        Ok(())
     }
 }

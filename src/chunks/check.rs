@@ -11,6 +11,7 @@ use super::manifests::Stored;
 use super::{ChunkError, ChunkStore, Result};
 use crate::catalog::{Location, ObjectKey};
 use crate::cpu;
+use crate::memory::Use;
 use crate::records::{Digest, HolderId};
 
 #[derive(Debug, Default, Serialize, utoipa::ToSchema)]
@@ -94,6 +95,7 @@ impl ChunkStore {
             after = last.clone();
             let check = |pack: ObjectKey| async move {
                 let chunks = self.catalog.read().await?.chunks_in(&pack).await?;
+                let _share = self.memory.take(Use::Batch, chunks.iter().map(|chunk| chunk.size).sum()).await;
                 self.check(&chunks).await.map(|(_, damaged)| (chunks, damaged.len()))
             };
             let mut results = stream::iter(packs).map(check).buffer_unordered(cpu::threads().min(8));

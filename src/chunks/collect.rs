@@ -84,10 +84,9 @@ impl ChunkStore {
         conn.delete_expired_drafts().await?;
         conn.delete_expired_uploads().await?;
         conn.prune_caches().await?;
+        conn.prune_workers(Time::now() - Duration::from_secs(3600)).await?;
         let needs_scan = collection.sweep || conn.instance().await?.scan_due;
         drop(conn);
-        retry(|| async { Ok(self.catalog.write().await?.prune_queue(Time::now() - Duration::from_secs(3600)).await?) })
-            .await?;
         if needs_scan {
             self.scan().await?;
         }

@@ -5,6 +5,7 @@ use std::io;
 
 use crate::catalog::CatalogError;
 use crate::manifest::PageError;
+use crate::memory::Busy;
 use crate::records::{Digest, HolderId};
 
 pub type Result<T, E = ChunkError> = std::result::Result<T, E>;
@@ -32,9 +33,18 @@ pub enum ChunkError {
     #[error("the object store failed: {0}")]
     Bucket(object_store::Error),
     #[error(transparent)]
+    Busy(#[from] Busy),
+    #[error(transparent)]
     Catalog(#[from] CatalogError),
     #[error("a local operation failed: {0}")]
     Io(#[from] io::Error),
+}
+
+impl ChunkError {
+    /// Whether the bucket refused the credentials.
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Bucket(object_store::Error::PermissionDenied { .. }))
+    }
 }
 
 /// Whether an error, or any of its causes, is a full disk.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
+use super::reader::BATCH_BYTES;
 use super::{ChunkError, ChunkStore, Result};
 use crate::catalog::Location;
 use crate::codec;
 use crate::cpu::{self, Buffer};
+use crate::memory::Use;
 use crate::records::Digest;
 
 /// Chunks this close in a pack are fetched in one request.
@@ -77,7 +79,9 @@ impl ChunkStore {
     pub(super) async fn get(&self, hashes: Vec<Digest>, locations: &Locations) -> Result<Vec<Bytes>> {
         let fetched = Arc::new(self.fetch(&hashes, locations).await?);
         let shared = fetched.clone();
-        let decoded: Result<_> = cpu::run(move || hashes.into_iter().map(|hash| shared.decode(hash)).collect()).await;
+        let size: u64 = fetched.0.values().map(|(chunk, _)| chunk.size).sum();
+        let decode = move || hashes.into_iter().map(|hash| shared.decode(hash)).collect();
+        let decoded: Result<_> = cpu::run_sized(size.min(BATCH_BYTES), decode).await;
         if let Err(error) = &decoded {
             self.mark_damaged(error, &fetched).await;
         }
@@ -91,9 +95,16 @@ impl ChunkStore {
         let read = move |batch: Vec<Digest>| {
             let store = store.clone();
             let locations = locations.clone();
-            cpu::spawn(async move { store.get(batch, &locations).await })
+            cpu::spawn(async move {
+                let chunks = batch.iter().filter_map(|hash| locations.get(hash));
+                let _share =
+                    store.memory.take(Use::Batch, chunks.map(|chunk| chunk.size + chunk.stored_size).sum()).await;
+                store.get(batch, &locations).await
+            })
         };
-        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>()).map(read).buffered(4);
+        let batches = stream::iter(hashes.chunks(4).map(<[_]>::to_vec).collect::<Vec<_>>())
+            .map(read)
+            .buffered(self.batches_at_once());
         Ok(batches.map_ok(|blocks| stream::iter(blocks).map(Ok)).try_flatten().boxed())
     }
 

@@ -5,69 +5,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use quick_cache::sync::Cache;
-use quick_cache::{OptionsBuilder, Weighter};
 
 use super::{ChunkError, ChunkStore, Result};
 use crate::cpu;
-use crate::manifest::{Bases, Manifest, Root, Subset};
+use crate::manifest::{Bases, Index, Manifest, Root, Subset};
+use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId};
 
-const MANIFEST_BYTES: u64 = 96 << 20;
-const PAGE_BYTES: u64 = 8 << 20;
+/// For how many seconds a manifest or a page is kept after its last use. A large one goes soon, so that memory falls.
+const KEPT_FOR: u64 = 600;
+const LARGE_KEPT_FOR: u64 = 5;
+/// About how much larger than its root a manifest without pages is.
+const ROOT_RATIO: u64 = 16;
 
-pub(super) struct Caches {
-    manifests: Cache<Digest, Cached, Weight>,
-    /// For subsets, which are not cached themselves.
-    pages: Cache<Digest, Bytes, Weight>,
-}
-
-#[derive(Clone)]
-struct Cached {
-    manifest: Arc<Manifest>,
-    is_paged: bool,
-}
-
-#[derive(Clone)]
-struct Weight;
-
-impl Weighter<Digest, Cached> for Weight {
-    fn weight(&self, _: &Digest, cached: &Cached) -> u64 {
-        // Even the largest fits, so that it is not decoded for every request.
-        cached.manifest.weight().min(MANIFEST_BYTES * 3 / 4)
-    }
-}
-
-impl Weighter<Digest, Bytes> for Weight {
-    fn weight(&self, _: &Digest, page: &Bytes) -> u64 {
-        page.len() as u64 + 128
-    }
-}
-
-impl Caches {
-    pub fn new() -> anyhow::Result<Self> {
-        let options =
-            |bytes| OptionsBuilder::new().shards(1).estimated_items_capacity(1000).weight_capacity(bytes).build();
-        Ok(Self {
-            manifests: Cache::with_options(options(MANIFEST_BYTES)?, Weight, Default::default(), Default::default()),
-            pages: Cache::with_options(options(PAGE_BYTES)?, Weight, Default::default(), Default::default()),
-        })
-    }
-
-    fn keep(&self, digest: Digest, manifest: Manifest, is_paged: bool) -> Arc<Manifest> {
-        let manifest = Arc::new(manifest);
-        self.manifests.insert(digest, Cached { manifest: manifest.clone(), is_paged });
-        manifest
-    }
-
-    /// Keeps a manifest that is being written, unless it is paged: a new version is soon read, or is the next one's
-    /// parent. It is decoded from what is stored, so that its writer serves just what other replicas do.
-    pub async fn keep_written(&self, digest: Digest, root: Bytes) -> Result<()> {
-        if let Root::Whole(manifest) = cpu::run(move || Root::decode(&root)).await? {
-            self.keep(digest, manifest, false);
-        }
-        Ok(())
-    }
+struct Page {
+    bytes: Bytes,
+    _share: Share,
 }
 
 /// A manifest, with the chunks that it is itself stored in.
@@ -76,47 +29,92 @@ pub(super) struct Stored {
     pub pages: Vec<Digest>,
 }
 
+enum Opened {
+    Whole(Arc<Manifest>),
+    Paged(Arc<Index>),
+}
+
+async fn decode_root(root: Bytes) -> Result<Root> {
+    Ok(cpu::run_sized(root.len() as u64 * ROOT_RATIO, move || Root::decode(&root)).await?)
+}
+
 impl ChunkStore {
+    /// For work that has begun, and so must not wait for memory: it may have a transaction, or another manifest.
     pub async fn manifest(&self, holder: HolderId) -> Result<Arc<Manifest>> {
+        let read = async { self.whole(holder, self.manifest_digest(holder).await?, None).await };
+        self.noting_damage(holder, read.await).await
+    }
+
+    /// For the start of a request, which waits for its share of memory. With a subset, the manifest has at least those
+    /// weights, and the time that it takes does not grow with the rest.
+    pub async fn admit_manifest(&self, holder: HolderId, subset: Option<&Subset>) -> Result<Arc<Manifest>> {
         let read = async {
             let digest = self.manifest_digest(holder).await?;
-            if let Some(cached) = self.caches.manifests.get(&digest) {
-                return Ok(cached.manifest);
+            let cached = self.memory.cache.get::<Manifest>(digest);
+            if let Some(manifest) = cached.filter(|manifest| subset.is_none() || !manifest.is_paged()) {
+                return Ok(self.kept(manifest));
+            } else if self.catalog.read().await?.has_format_1_manifest(holder).await? {
+                return self.whole(holder, digest, None).await;
             }
-            let Stored { manifest, pages } = self.read_manifest(holder, digest).await?;
-            Ok(self.caches.keep(digest, manifest, pages.len() > 1))
+            let index = match &*self.memory.cache.once(digest, self.open_root(digest)).await? {
+                Opened::Whole(manifest) => return Ok(manifest.clone()),
+                Opened::Paged(index) => index.clone(),
+            };
+            if let Some(subset) = subset
+                && let Some(part) = index.subset(subset, &|pages| self.cached_pages(pages).boxed()).await?
+            {
+                return Ok(Arc::new(self.counted(part, None)));
+            }
+            // The share is waited for apart from the reading, so that whoever must not wait can still do that.
+            let admit = self.memory.admit(Use::Manifest, index.weight());
+            let share = self.memory.cache.once(digest, admit).await?;
+            self.whole(holder, digest, Some(share)).await
         };
         self.noting_damage(holder, read.await).await
     }
 
-    /// A manifest that has at least some weights, if not the rest. The time that it takes does not grow with the rest.
-    pub async fn manifest_with(&self, holder: HolderId, subset: Option<&Subset>) -> Result<Arc<Manifest>> {
-        let Some(subset) = subset else { return self.manifest(holder).await };
-        let read = async {
-            let digest = self.manifest_digest(holder).await?;
-            let is_at_hand = self.caches.manifests.get(&digest).is_some_and(|cached| !cached.is_paged);
-            if is_at_hand || self.catalog.read().await?.has_format_1_manifest(holder).await? {
-                return Ok(None);
+    async fn open_root(&self, digest: Digest) -> Result<Opened> {
+        let root = self.cached_pages(vec![digest]).await?.concat();
+        self.opened(digest, root.into()).await
+    }
+
+    async fn opened(&self, digest: Digest, root: Bytes) -> Result<Opened> {
+        Ok(match decode_root(root).await? {
+            Root::Whole(manifest) => {
+                Opened::Whole(self.kept(self.memory.cache.get_or(digest, self.counted(manifest, None))))
             }
-            let root = self.cached_pages(vec![digest]).await?.concat();
-            match cpu::run(move || Root::decode(&root)).await? {
-                Root::Paged(index) => {
-                    Ok(index.subset(subset, &|pages| self.cached_pages(pages).boxed()).await?.map(Arc::new))
-                }
-                Root::Whole(manifest) => Ok(Some(self.caches.keep(digest, manifest, false))),
-            }
-        };
-        match self.noting_damage(holder, read.await).await? {
-            Some(manifest) => Ok(manifest),
-            None => self.manifest(holder).await,
-        }
+            Root::Paged(index) => Opened::Paged(Arc::new(index)),
+        })
+    }
+
+    /// Caches a manifest that is being written, unless it is paged: a new version is soon read, or is the next one's
+    /// parent. It is decoded from what is stored, so that its writer serves just what other replicas do.
+    pub(super) async fn cache_written(&self, digest: Digest, root: Bytes) -> Result<()> {
+        self.opened(digest, root).await.map(drop)
+    }
+
+    async fn whole(&self, holder: HolderId, digest: Digest, share: Option<Arc<Share>>) -> Result<Arc<Manifest>> {
+        let read =
+            async { self.read_manifest(holder, digest).await.map(|stored| self.counted(stored.manifest, share)) };
+        Ok(self.kept(self.memory.cache.once(digest, read).await?))
+    }
+
+    fn counted(&self, manifest: Manifest, share: Option<Arc<Share>>) -> Manifest {
+        let share = share.unwrap_or_else(|| Arc::new(self.memory.charge(Use::Manifest, manifest.weight())));
+        Manifest { share: Some(share), ..manifest }
+    }
+
+    fn kept(&self, manifest: Arc<Manifest>) -> Arc<Manifest> {
+        let is_large = manifest.weight() > self.memory.limit() / 32;
+        self.memory.cache.keep(&manifest, if is_large { LARGE_KEPT_FOR } else { KEPT_FOR });
+        manifest
     }
 
     /// A parent only saves bytes, so one that has just been deleted is no error.
     pub async fn bases(&self, child: &Arc<Manifest>, parent: Option<HolderId>) -> Option<Arc<Bases>> {
         let child = child.clone();
         let parent = self.manifest(parent?).await.ok()?;
-        Some(Arc::new(cpu::run(move || Bases::new(&child, parent)).await))
+        Some(Arc::new(cpu::run_sized(child.weight() + parent.weight(), move || Bases::new(&child, parent)).await))
     }
 
     pub(super) async fn manifest_digest(&self, holder: HolderId) -> Result<Digest> {
@@ -137,7 +135,7 @@ impl ChunkStore {
             Some(old) => Some(old.body).filter(|body| Digest::of(body) == digest).ok_or(ChunkError::DamagedManifest)?,
             None => self.pages(vec![digest]).await?.concat(),
         };
-        let root = cpu::run(move || Root::decode(&root)).await?;
+        let root = decode_root(root.into()).await?;
         pages.extend(root.pages());
         let manifest = match root {
             Root::Whole(manifest) => manifest,
@@ -155,13 +153,15 @@ impl ChunkStore {
     }
 
     async fn cached_pages(&self, hashes: Vec<Digest>) -> Result<Vec<Bytes>> {
-        if let Some(pages) = hashes.iter().map(|hash| self.caches.pages.get(hash)).collect() {
+        let cache = &self.memory.cache;
+        if let Some(pages) = hashes.iter().map(|hash| Some(cache.get::<Page>(*hash)?.bytes.clone())).collect() {
             return Ok(pages);
         }
         let pages = self.pages(hashes.clone()).await?;
         for (hash, page) in hashes.into_iter().zip(&pages) {
+            let share = self.memory.charge(Use::Manifest, page.len() as u64);
             // A copy, so that the cache does not keep a pooled buffer.
-            self.caches.pages.insert(hash, Bytes::copy_from_slice(page));
+            cache.keep(&cache.get_or(hash, Page { bytes: Bytes::copy_from_slice(page), _share: share }), KEPT_FOR);
         }
         Ok(pages)
     }

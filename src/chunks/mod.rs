@@ -8,8 +8,10 @@ mod bucket;
 mod check;
 mod collect;
 mod compact;
+mod download;
 mod error;
 mod fetch;
+mod frames;
 mod head;
 mod index;
 mod lease;
@@ -20,6 +22,7 @@ mod records;
 mod recover;
 mod source;
 mod staging;
+mod transport;
 mod upgrade;
 mod writer;
 
@@ -35,16 +38,15 @@ use error::Result;
 pub use error::{ChunkError, is_full};
 use futures_util::TryStreamExt;
 pub use lease::Lease;
-pub use pack::{Data, NewChunk, coalesced};
-pub use reader::{Decoded, Task};
+pub use pack::{Data, NewChunk};
+pub use reader::Decoded;
 pub use recover::Recovered;
-pub use source::Source;
+pub use source::{Source, tasks_of};
 pub use staging::{Pinned, Stager};
-use tokio::sync::Semaphore;
 pub use writer::Writer;
 
 use crate::catalog::{Catalog, ObjectKey, PackKind};
-use crate::cpu;
+use crate::memory::Memory;
 
 #[derive(Clone)]
 pub struct ChunkStore {
@@ -53,15 +55,19 @@ pub struct ChunkStore {
     spool: Arc<PathBuf>,
     /// How long a lease outlives the process that was renewing it.
     lease: Duration,
-    caches: Arc<manifests::Caches>,
-    /// One for each pack being built. It bounds the memory of all writers together.
-    pack_slots: Arc<Semaphore>,
+    pub memory: Memory,
 }
 
 impl ChunkStore {
     /// Pairs a database with a bucket. Each refuses any other afterwards: a collection run on a mismatched pair would
     /// take every pack for garbage.
-    pub async fn open(catalog: Catalog, bucket: Bucket, spool: PathBuf, lease: Duration) -> anyhow::Result<Self> {
+    pub async fn open(
+        catalog: Catalog,
+        bucket: Bucket,
+        spool: PathBuf,
+        lease: Duration,
+        memory: Memory,
+    ) -> anyhow::Result<Self> {
         let instance = catalog.write().await?.ensure_instance().await?;
         match bucket.instance().await.context("cannot read the object store")? {
             Some(id) if id == instance.id => {}
@@ -79,14 +85,7 @@ impl ChunkStore {
             catalog.write().await?.pair(&instance.id).await?;
         }
         upgrade::record_digests(&catalog).await?;
-        let store = Self {
-            catalog,
-            bucket,
-            spool: Arc::new(spool),
-            lease,
-            caches: Arc::new(manifests::Caches::new()?),
-            pack_slots: Arc::new(Semaphore::new((cpu::threads() + 2).min(32))),
-        };
+        let store = Self { catalog, bucket, spool: Arc::new(spool), lease, memory };
         store.head().await?;
         Ok(store)
     }
@@ -109,10 +108,7 @@ impl ChunkStore {
     /// Tests the database and the bucket.
     pub async fn ready(&self) -> Result<()> {
         self.catalog.read().await?.instance().await?;
-        match self.bucket.instance().await? {
-            Some(_) => Ok(()),
-            None => Err(std::io::Error::other("the object store has lost its instance id").into()),
-        }
+        Ok(self.bucket.check_instance().await?)
     }
 }
 

@@ -106,10 +106,16 @@ impl ChunkStore {
             })
         };
         let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
-        let encoded: Vec<Vec<_>> = stream::iter(groups).map(encode).buffered(cpu::threads()).try_collect().await?;
+        let encoded: Vec<Vec<_>> =
+            stream::iter(groups).map(encode).buffered(self.groups_at_once()).try_collect().await?;
         let pack = self.put_pack(writer, kind, encoded.into_iter().flatten().collect()).await?;
         let repairs = pack.chunks.iter().filter_map(|chunk| locations.get(&chunk.hash).cloned()).collect();
         Ok(Written { claimed, pack: Some(Pack { repairs, ..pack }) })
+    }
+
+    /// Each waits for its bases before it is encoded.
+    fn groups_at_once(&self) -> usize {
+        if self.bucket.is_remote() { cpu::threads().max(4) } else { cpu::threads() }
     }
 
     /// References those of the chunks that are stored, and returns them. Damaged ones count only if `any` is set.
@@ -176,7 +182,7 @@ pub(super) fn placed(hash: Digest, size: u64, base: Option<&Location>, encoded: 
 }
 
 /// Joins runs of small buffers, so that each is not a write of its own.
-pub fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
+fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
     let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
     runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
 }

@@ -1,26 +1,32 @@
-//! Streams parts of stored tensors through a function, in order. Fetching, decoding and that function overlap,
-//! and memory is bounded by the batches in flight.
+//! Streams parts of stored tensors through a function, in order. Fetching, decoding and that function overlap, and
+//! each batch takes its share of memory before it starts.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use quick_cache::sync::Cache;
+use parking_lot::Mutex;
 
 use super::fetch::{Fetched, Locations};
 use super::source::{ChunkRanges, Part, Slice};
 use super::{ChunkStore, Result};
 use crate::cpu::{self, contiguous};
 use crate::formats::{Region, Scratch};
+use crate::manifest::{Output, Plan};
+use crate::memory::{Held, Share, Use};
 use crate::records::Digest;
 use crate::tensor::{BLOCK, steps};
 
 pub(super) const BATCH_BYTES: u64 = 4 * BLOCK;
+/// The memory that one chunk's location takes.
+const LOCATION_BYTES: u64 = 256;
+const RECENT_CHUNKS: usize = 4;
 
 /// Some parts, and what the function needs to know about them.
 pub type Task<T> = (Vec<Part>, T);
+/// A batch's tasks, each decoded only when it is taken, so that its values are still in cache.
+pub type Decoded<'a, T> = &'a mut dyn Iterator<Item = Result<(T, Vec<Bytes>)>>;
 
 /// Decodes a batch's chunks as they are needed.
 pub(super) struct Decoder {
@@ -35,38 +41,108 @@ impl Decoder {
         chunks.into_iter().map(|(hash, range)| self.get(hash, range)).collect()
     }
 
-    fn get(&mut self, hash: Digest, range: Range<usize>) -> Result<Bytes> {
+    fn get(&mut self, hash: Digest, range: std::ops::Range<usize>) -> Result<Bytes> {
         if let Some(plain) = self.kept.get(&hash) {
             return Ok(plain.slice(range));
         }
         let plain = self.fetched.decode(hash)?;
         if range.len() < plain.len() {
-            self.reader.recent.insert(hash, plain.clone());
+            self.reader.remember(hash, plain.clone());
             self.kept.insert(hash, plain.clone());
         }
         Ok(plain.slice(range))
     }
 }
 
-struct Reader {
+pub(super) struct Reader {
     store: ChunkStore,
     /// Looked up once, so that a download outlives the deletion of its version for as long as the trash keeps its packs.
     locations: Locations,
-    recent: Cache<Digest, Bytes>,
+    _share: Share,
+    _plan: Option<Arc<Plan>>,
+    /// The last chunks that were only partly used, for the next batch.
+    recent: Mutex<VecDeque<Recent>>,
+}
+
+struct Recent {
+    hash: Digest,
+    chunk: Weak<(Bytes, Share)>,
+    _held: Held,
+}
+
+/// The chunks that some tasks read.
+fn hashes_of<T>(tasks: impl Iterator<Item = impl std::borrow::Borrow<Task<T>>>) -> Vec<Digest> {
+    let mut hashes = Vec::new();
+    // Every slice of a strided view has the same chunks.
+    let mut strided = HashSet::new();
+    for task in tasks {
+        for slice in task.borrow().0.iter().flat_map(Part::slices) {
+            let chunks = slice.hashes();
+            if slice.view.strides.is_none() || strided.insert((chunks.as_ptr().addr(), chunks.len())) {
+                hashes.extend(chunks);
+            }
+        }
+    }
+    hashes
 }
 
 impl Reader {
+    async fn new(store: &ChunkStore, hashes: Vec<Digest>) -> Result<Self> {
+        let share = store.memory.take(Use::Locations, hashes.len() as u64 * LOCATION_BYTES).await;
+        let locations = store.locate(hashes).await?;
+        Ok(Self { store: store.clone(), locations, _share: share, _plan: None, recent: Mutex::default() })
+    }
+
+    pub async fn of_plan(
+        store: &ChunkStore,
+        plan: Arc<Plan>,
+        tasks: impl Iterator<Item = Task<Output>> + Send + 'static,
+    ) -> Result<Self> {
+        let hashes = cpu::run_sized(plan.weight(), || hashes_of(tasks)).await;
+        Ok(Self { _plan: Some(plan), ..Self::new(store, hashes).await? })
+    }
+
+    /// The memory that reading some parts takes, beyond that of the chunks in `counted`, to which theirs are added.
+    pub fn cost(&self, parts: &[Part], counted: &mut HashSet<Digest>) -> u64 {
+        let mut cost = 0;
+        for slice in parts.iter().flat_map(Part::slices) {
+            if slice.view.strides.is_some() {
+                cost += slice.weight();
+            }
+            for hash in if slice.needs_spool() { &[] } else { slice.hashes() } {
+                let mut next = self.locations.get(hash);
+                cost += next.filter(|chunk| !counted.contains(&chunk.hash)).map_or(0, |chunk| chunk.size);
+                while let Some(link) = next.filter(|link| counted.insert(link.hash)) {
+                    cost += link.stored_size;
+                    next = link.base.and_then(|base| self.locations.get(&base));
+                }
+            }
+        }
+        cost
+    }
+
+    fn remember(&self, hash: Digest, plain: Bytes) {
+        let memory = &self.store.memory;
+        let share = memory.charge(Use::Batch, plain.len() as u64);
+        let chunk = Arc::new((plain, share));
+        let entry = Recent { hash, chunk: Arc::downgrade(&chunk), _held: memory.cache.hold(chunk) };
+        let mut recent = self.recent.lock();
+        recent.push_front(entry);
+        recent.truncate(RECENT_CHUNKS);
+    }
+
     async fn decoding<R: Send + 'static>(
         self: &Arc<Self>,
-        hashes: Vec<Digest>,
+        mut hashes: Vec<Digest>,
+        cost: u64,
         work: impl FnOnce(&mut Decoder) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        let kept: HashMap<Digest, Bytes> =
-            hashes.iter().filter_map(|hash| Some((*hash, self.recent.get(hash)?))).collect();
-        let missing: Vec<Digest> = hashes.into_iter().filter(|hash| !kept.contains_key(hash)).collect();
-        let fetched = Arc::new(self.store.fetch(&missing, &self.locations).await?);
+        let recall = |recent: &Recent| Some((recent.hash, recent.chunk.upgrade()?.0.clone()));
+        let kept: HashMap<Digest, Bytes> = self.recent.lock().iter().filter_map(recall).collect();
+        hashes.retain(|hash| !kept.contains_key(hash));
+        let fetched = Arc::new(self.store.fetch(&hashes, &self.locations).await?);
         let mut decoder = Decoder { fetched: fetched.clone(), kept, reader: self.clone() };
-        let outcome = cpu::run(move || work(&mut decoder)).await;
+        let outcome = cpu::run_sized(cost.min(BATCH_BYTES), move || work(&mut decoder)).await;
         if let Err(error) = &outcome {
             self.store.mark_damaged(error, &fetched).await;
         }
@@ -82,64 +158,65 @@ impl Reader {
             let place = region.after(window.start - span.start);
             let chunks = slice.chunks(window);
             let hashes = chunks.iter().map(|(hash, _)| *hash).collect();
-            self.decoding(hashes, move |decoder| Ok(place.write_at(0, &contiguous(decoder.get_all(chunks)?))?)).await?;
+            let write = move |decoder: &mut Decoder| Ok(place.write_at(0, &contiguous(decoder.get_all(chunks)?))?);
+            self.decoding(hashes, BATCH_BYTES, write).await?;
         }
         Ok(region)
     }
 
-    async fn batch<T: Send + 'static, R: Send + 'static>(
-        self: Arc<Self>,
+    /// Gives `work` some tasks with the values of their parts. The caller has a share for their `cost`.
+    pub async fn batch<T: Send + Sync + 'static, R: Send + 'static>(
+        self: &Arc<Self>,
         tasks: Vec<Task<T>>,
-        work: Work<T, R>,
+        cost: u64,
+        work: impl FnOnce(Decoded<T>) -> Result<R> + Send + 'static,
     ) -> Result<R> {
         let mut hashes = Vec::new();
-        for slice in slices(&tasks).collect::<Vec<_>>() {
+        for slice in tasks.iter().flat_map(|(parts, _)| parts).flat_map(Part::slices).collect::<Vec<_>>() {
             if slice.needs_spool() {
                 slice.spooled.get_or_try_init(|| self.spool(&slice)).await?;
             } else {
                 hashes.extend(slice.hashes());
             }
         }
-        self.decoding(hashes, move |chunks| {
-            work(
-                &mut tasks.into_iter().map(|(parts, tag)| {
-                    Ok((tag, parts.iter().map(|part| part.values(chunks)).collect::<Result<_>>()?))
-                }),
-            )
-        })
-        .await
+        let decode = move |decoder: &mut Decoder| {
+            let with_values = |(parts, tag): Task<T>| {
+                Ok((tag, parts.iter().map(|part| part.values(decoder)).collect::<Result<_>>()?))
+            };
+            work(&mut tasks.into_iter().map(with_values))
+        };
+        self.decoding(hashes, cost, decode).await
     }
 }
 
-fn slices<T>(tasks: &[Task<T>]) -> impl Iterator<Item = Slice<'_>> {
-    tasks.iter().flat_map(|(parts, _)| parts).flat_map(Part::slices)
-}
-
-/// A batch's tasks, each decoded only when it is taken, so that its values are still in cache.
-pub type Decoded<'a, T> = &'a mut dyn Iterator<Item = Result<(T, Vec<Bytes>)>>;
-type Work<T, R> = Arc<dyn Fn(Decoded<T>) -> Result<R> + Send + Sync>;
-
 impl ChunkStore {
-    /// Gives `work` each batch of tasks with the values of their parts, on the CPU pool.
+    /// How many batches one piece of work reads at a time.
+    pub fn batches_at_once(&self) -> usize {
+        (2 * cpu::threads()).clamp(4, 16)
+    }
+
+    /// Gives `work` each batch of tasks with the values of their parts, on the CPU pool. What it makes of them is the
+    /// caller's to count.
     pub async fn read<T: Send + Sync + 'static, R: Send + 'static>(
         &self,
         tasks: Vec<Task<T>>,
         work: impl Fn(Decoded<T>) -> Result<R> + Send + Sync + 'static,
     ) -> Result<BoxStream<'static, Result<R>>> {
-        let mut hashes = Vec::new();
-        let mut strided = HashSet::new();
-        for slice in slices(&tasks) {
-            // Every slice of a strided view has the same chunks.
-            if slice.view.strides.is_none() || strided.insert(std::ptr::from_ref(slice.view).addr()) {
-                hashes.extend(slice.hashes());
-            }
-        }
-        let reader =
-            Arc::new(Reader { store: self.clone(), locations: self.locate(hashes).await?, recent: Cache::new(4) });
-        let work: Work<T, R> = Arc::new(work);
+        let reader = Arc::new(Reader::new(self, hashes_of::<T>(tasks.iter())).await?);
+        let work = Arc::new(work);
         let weight = |(parts, _): &Task<T>| parts.iter().flat_map(Part::slices).map(|slice| slice.weight()).sum();
         let batches = cpu::batches(tasks, BATCH_BYTES, weight);
-        let start = move |batch| cpu::spawn(reader.clone().batch(batch, work.clone()));
-        Ok(stream::iter(batches).map(start).buffered((2 * cpu::threads()).clamp(4, 16)).boxed())
+        let start = move |batch: Vec<Task<T>>| {
+            let reader = reader.clone();
+            let work = work.clone();
+            cpu::spawn(async move {
+                let mut counted = HashSet::new();
+                let cost = batch.iter().map(|(parts, _)| reader.cost(parts, &mut counted)).sum();
+                let _share = reader.store.memory.take(Use::Batch, cost).await;
+                // Never on this thread, however small: the function may wait for a device.
+                reader.batch(batch, BATCH_BYTES, move |decoded| work(decoded)).await
+            })
+        };
+        Ok(stream::iter(batches).map(start).buffered(self.batches_at_once()).boxed())
     }
 }

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use tokio::sync::OnceCell;
 
 use super::Result;
-use super::reader::{BATCH_BYTES, Decoder};
+use super::reader::{BATCH_BYTES, Decoder, Task};
 use crate::cpu::contiguous;
 use crate::formats::Region;
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, Output, Plan};
 use crate::records::Digest;
 use crate::tensor::{BLOCK, Layout, Run, View};
 
@@ -23,6 +23,7 @@ pub struct Source {
 }
 
 /// A run of a tensor's elements.
+#[derive(Clone)]
 pub struct Part {
     source: Arc<Source>,
     elements: Range<u64>,
@@ -40,15 +41,23 @@ pub(super) struct Slice<'a> {
 /// Chunks, each with the range that is wanted of it.
 pub type ChunkRanges = Vec<(Digest, Range<usize>)>;
 
+/// The outputs of a range of a plan, each with the part that it is made from.
+pub fn tasks_of(plan: &Arc<Plan>, range: Range<u64>) -> impl Iterator<Item = Task<Output>> + Send + Sync + use<> {
+    let manifest = plan.manifest.clone();
+    let mut current: Option<Arc<Source>> = None;
+    plan.outputs(range).map(move |output| {
+        let Output::Values { layout, elements, .. } = &output else { return (Vec::new(), output) };
+        current.take_if(|source| !Arc::ptr_eq(&source.layout, layout));
+        let source = current.get_or_insert_with(|| Source::new(&manifest, layout.clone()));
+        (vec![source.part(elements.clone())], output)
+    })
+}
+
 impl Source {
     pub fn new(manifest: &Arc<Manifest>, layout: impl Into<Arc<Layout>>) -> Arc<Self> {
         let layout = layout.into();
         let spooled = layout.views().map(|_| OnceCell::new()).collect();
         Arc::new(Self { manifest: manifest.clone(), layout, spooled })
-    }
-
-    pub fn is_of(&self, layout: &Arc<Layout>) -> bool {
-        Arc::ptr_eq(&self.layout, layout)
     }
 
     pub fn part(self: &Arc<Self>, elements: Range<u64>) -> Part {

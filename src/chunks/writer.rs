@@ -15,6 +15,7 @@ use super::{ChunkError, ChunkStore, Result};
 use crate::catalog::{ObjectKey, PackKind};
 use crate::cpu;
 use crate::manifest::{Manifest, Pages};
+use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId};
 use crate::tensor::BLOCK;
 
@@ -66,7 +67,7 @@ impl Writer {
             self.waiting.push(chunk);
         }
         if self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
-            self.start_pack().await;
+            self.start_pack().await?;
             while let Some(Some(written)) = self.running.next().now_or_never() {
                 self.note(written?);
             }
@@ -84,20 +85,39 @@ impl Writer {
         Ok(())
     }
 
-    async fn start_pack(&mut self) {
+    async fn start_pack(&mut self) -> Result<()> {
         if self.waiting.is_empty() {
-            return;
+            return Ok(());
         }
+        let share = self.room_for_pack().await?;
         let store = self.store.clone();
         let holder = self.holder;
         let kind = self.kind;
-        let slot = store.pack_slots.clone().acquire_owned().await.expect("the semaphore is never closed");
         let chunks = std::mem::take(&mut self.waiting);
         self.waiting_bytes = 0;
         self.running.push(Box::pin(cpu::spawn(async move {
-            let _slot = slot;
+            let _share = share;
             store.write_pack(holder, kind, chunks).await
         })));
+        Ok(())
+    }
+
+    /// A writer waits its turn for one pack. It builds more at once only with memory that is spare.
+    async fn room_for_pack(&mut self) -> Result<Share> {
+        let has_bases = self.waiting.iter().any(|chunk| chunk.base.is_some());
+        let cost = if has_bases { 2 * self.waiting_bytes } else { self.waiting_bytes };
+        let at_once = (cpu::threads() + if self.store.bucket.is_remote() { 4 } else { 2 }).min(32);
+        loop {
+            if self.running.len() < at_once
+                && let Some(share) = self.store.memory.spare(Use::Pack, cost)
+            {
+                return Ok(share);
+            }
+            match self.running.next().await {
+                Some(written) => self.note(written?),
+                None => return Ok(self.store.memory.take(Use::Pack, cost).await),
+            }
+        }
     }
 
     fn note(&mut self, Written { claimed, pack }: Written) {
@@ -109,7 +129,7 @@ impl Writer {
 
     /// Makes every chunk so far durable, recorded, and referenced by the holder.
     pub async fn seal(&mut self) -> Result<()> {
-        self.start_pack().await;
+        self.start_pack().await?;
         while let Some(written) = self.running.next().await {
             self.note(written?);
         }
@@ -142,15 +162,14 @@ impl Writer {
     /// Returns how many bytes the manifest's chunks added to the store.
     pub async fn finish(&mut self, manifest: &Arc<Manifest>) -> Result<u64> {
         let shared = manifest.clone();
-        let pages = cpu::run(move || shared.pages());
-        self.start_pack().await;
-        let Pages { root, all } = pages.await?;
+        let pages = cpu::spawn(cpu::run_sized(manifest.weight(), move || shared.pages()));
+        self.start_pack().await?;
+        let Pages { root: (root, root_page), others } = pages.await?;
         let mut needed: HashSet<Digest> = manifest.chunks().collect();
         self.kind = PackKind::Manifests;
+        self.store.cache_written(root, root_page.clone()).await?;
+        let all = [others, vec![(root, root_page)]].concat();
         for (hash, page) in &all {
-            if *hash == root {
-                self.store.caches.keep_written(root, page.clone()).await?;
-            }
             self.add(NewChunk::plain(*hash, page.clone())).await?;
         }
         self.seal().await?;

@@ -130,7 +130,7 @@ impl Tokens {
     pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
         match self.action {
             Action::Create(new) => {
-                let (token, secret) = self.storage.open(Duration::ZERO).await?.access.create_token(new, ACTOR).await?;
+                let (token, secret) = self.storage.open().await?.access.create_token(new, ACTOR).await?;
                 eprintln!("made token {} (`{}`), with the {} scope", token.id, token.name, token.scope.name());
                 output::text(&secret)?;
             }

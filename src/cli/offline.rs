@@ -134,11 +134,11 @@ impl Convert {
 }
 
 /// Gives a plan's bytes to `sink`, in order, while the pool reads and casts a few batches ahead.
-async fn render(plan: &Plan, regions: &Arc<[Region]>, mut sink: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-    let size = |output: &Output| match output {
-        Output::Literal(bytes) => bytes.len() as u64,
-        Output::Values { trim, .. } => trim.len() as u64,
-    };
+async fn render(
+    plan: &Arc<Plan>,
+    regions: &Arc<[Region]>,
+    mut sink: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let regions = regions.clone();
     let produce = move |output: Output| -> io::Result<Bytes> {
         let values = match &output {
@@ -153,7 +153,8 @@ async fn render(plan: &Plan, regions: &Arc<[Region]>, mut sink: impl FnMut(&[u8]
         };
         Ok(output.render(values.into()))
     };
-    let mut batches = std::pin::pin!(cpu::map(cpu::batches(plan.outputs(0..plan.len), 2 * BLOCK, size), produce));
+    let mut batches =
+        std::pin::pin!(cpu::map(cpu::batches(plan.outputs(0..plan.len), 2 * BLOCK, Output::len), produce));
     while let Some(batch) = batches.try_next().await? {
         batch.iter().try_for_each(|bytes| sink(bytes))?;
     }

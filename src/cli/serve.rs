@@ -5,25 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_io_timeout::TimeoutStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::flags::{duration, size};
-use super::storage::Storage;
+use super::storage::{Storage, default_memory};
 use crate::chunks::Collection;
 use crate::convert::{Backend, BackendChoice, DeviceChoice};
 use crate::cpu;
 use crate::jobs;
+use crate::memory::Memory;
 use crate::registry::{Registry, Spool};
 use crate::server::api::AppState;
 use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
+use crate::server::listen::Listener;
 use crate::server::web::router;
 
 #[derive(clap::Args)]
@@ -55,6 +52,9 @@ pub struct Serve {
     /// How long a client may send or take nothing
     #[arg(long, env = "STATEHOUSE_STALL_TIMEOUT", default_value = "60s", value_parser = duration)]
     stall_timeout: Duration,
+    /// How long to go on serving after a signal, while load balancers and clients move away
+    #[arg(long, env = "STATEHOUSE_DRAIN", default_value = "0s", value_parser = duration)]
+    drain: Duration,
     /// How long a publish waits for a worker to appear
     #[arg(long, env = "STATEHOUSE_JOB_WAIT", default_value = "30s", value_parser = duration)]
     job_wait: Duration,
@@ -79,6 +79,9 @@ pub struct Work {
     /// How long a shutdown waits for work in progress
     #[arg(long, env = "STATEHOUSE_SHUTDOWN_TIMEOUT", default_value = "5m", value_parser = duration)]
     shutdown_timeout: Duration,
+    /// The budget for buffers and caches [default: 256MiB, and 32MiB for each thread]
+    #[arg(long, env = "STATEHOUSE_MEMORY", value_parser = size)]
+    memory: Option<u64>,
     /// Where to cast: auto, cpu or cuda:N
     #[arg(long, env = "STATEHOUSE_DEVICE", default_value = "auto", help_heading = "Casting")]
     device: DeviceChoice,
@@ -113,9 +116,10 @@ impl Serve {
             "{} is reachable from other machines: pass --auth, or --allow-unauthenticated to let anyone in",
             self.listen
         );
+        let memory = self.worker.memory()?;
         let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
-        let listener = TcpListener::bind(addresses.as_slice()).await.with_context(cannot_listen)?;
-        let registry = self.worker.storage.open(self.job_wait).await?;
+        let listener = Listener::bind(&addresses).await.with_context(cannot_listen)?;
+        let registry = self.worker.storage.open_with(self.job_wait, memory.clone()).await?;
         let stop = on_signal()?;
         let tasks = TaskTracker::new();
         // Workers outlast the requests that wait for them.
@@ -130,13 +134,16 @@ impl Serve {
         }
         let _recorder = cpu::spawn(record_continually(registry.clone()));
         let _collector = cpu::spawn(collect_periodically(registry.clone(), self.gc_interval, self.gc_grace));
-        let service = TowerToHyperService::new(router(Arc::new(AppState {
+        let router = router(Arc::new(AppState {
             spool: Spool::new(
                 self.worker.storage.spool(),
                 self.max_upload,
                 self.max_spool,
                 self.max_concurrent_uploads.into(),
+                memory.clone(),
             ),
+            memory,
+            draining: stop.clone(),
             registry: registry.clone(),
             admission: Admission { auth: self.auth, hosts: (is_local && !self.auth).then_some(self.allow_host) },
             stall_timeout: self.stall_timeout,
@@ -145,27 +152,22 @@ impl Serve {
             shard_size: self.hf_shard_size,
             tasks: tasks.clone(),
             telemetry: Telemetry::new()?,
-        })));
-        let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(self.stall_timeout).max_buf_size(1 << 20);
-        let connections = GracefulShutdown::new();
-        println!("listening on http://{}", listener.local_addr()?);
-        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-            let Ok((socket, _)) =
-                accepted.inspect_err(|error| tracing::warn!(%error, "a connection could not be accepted"))
-            else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            socket.set_nodelay(true).ok();
-            let mut socket = TimeoutStream::new(socket);
-            socket.set_write_timeout(Some(self.stall_timeout));
-            tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service.clone())));
-        }
-        drop(listener);
+        }));
+        println!("listening on http://{}", listener.address()?);
+        let drained = async {
+            stop.cancelled().await;
+            if !self.drain.is_zero()
+                && let Ok(again) = on_signal()
+            {
+                tracing::info!("draining");
+                again.run_until_cancelled(tokio::time::sleep(self.drain)).await;
+            }
+        };
+        let requests = listener.serve(router, self.stall_timeout, stop.clone(), drained).await;
+        tracing::info!("shutting down");
         self.worker
             .wind_down(&registry, async {
-                connections.shutdown().await;
+                requests.await;
                 tasks.close();
                 tasks.wait().await;
                 stop_workers.cancel();
@@ -183,25 +185,34 @@ impl Work {
         self.threads.map_or((cores / usize::from(self.workers_per_machine)).max(1), usize::from)
     }
 
+    fn memory(&self) -> anyhow::Result<Memory> {
+        let limit = self.memory.unwrap_or_else(default_memory);
+        ensure!(limit >= 16 << 20, "--memory must be at least 16MiB");
+        let memory = Memory::new(limit);
+        let ticking = memory.clone();
+        std::thread::Builder::new().name("memory".into()).spawn(move || tick_continually(&ticking))?;
+        Ok(memory)
+    }
+
     fn backend(&self) -> anyhow::Result<Arc<Backend>> {
         Ok(Arc::new(Backend::open(self.backend, self.device, self.gpu_memory_fraction)?))
     }
 
     pub async fn run(self) -> anyhow::Result<()> {
         let backend = self.backend()?;
-        let registry = self.storage.open(Duration::ZERO).await?;
+        let registry = self.storage.open_with(Duration::ZERO, self.memory()?).await?;
         let stop = on_signal()?;
         let work = jobs::work(registry.derive.clone(), backend.clone(), false, stop.clone());
         let _recorder = cpu::spawn(record_continually(registry.clone()));
         let worker = cpu::spawn(stopping(work, stop.clone()));
         stop.cancelled().await;
+        tracing::info!("shutting down");
         self.wind_down(&registry, worker).await?;
         Ok(backend.health()?)
     }
 
     /// Waits for the work in progress, until the time-out or a second signal. Stopping sooner loses nothing acknowledged.
     async fn wind_down(&self, registry: &Registry, work: impl Future<Output = ()>) -> anyhow::Result<()> {
-        tracing::info!("shutting down");
         let finish = async {
             work.await;
             tokio::time::timeout(Duration::from_secs(5), registry.maintain.catch_up()).await.ok();
@@ -247,6 +258,20 @@ async fn collect_periodically(registry: Registry, interval: Duration, grace: Dur
                 tracing::info!(freed_bytes = collected.freed_bytes, versions = collected.versions.len(), "collected")
             }
             Err(error) => tracing::warn!(%error, "a collection failed"),
+        }
+    }
+}
+
+/// Lets the cache expire, and gives memory back to the system whenever work that took much has ended.
+fn tick_continually(memory: &Memory) {
+    let mut untrimmed = 0;
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let freed = memory.tick();
+        untrimmed += freed;
+        if freed < 1 << 20 && untrimmed > 32 << 20 {
+            cpu::trim();
+            untrimmed = 0;
         }
     }
 }

@@ -8,6 +8,8 @@ use anyhow::{Context, ensure};
 use super::flags::duration;
 use crate::catalog::Catalog;
 use crate::chunks::{Bucket, ChunkStore};
+use crate::cpu;
+use crate::memory::Memory;
 use crate::registry::{Registry, Settings};
 
 #[derive(clap::Args)]
@@ -28,6 +30,13 @@ pub struct Storage {
     /// How long an upload or a job outlives a process that has gone silent; give every process the same
     #[arg(long, env = "STATEHOUSE_LEASE", default_value = "30s", value_parser = duration, global = true)]
     lease: Duration,
+    /// How long a request is repeated while the object store throttles, fails or is silent
+    #[arg(long, env = "STATEHOUSE_STORE_WAIT", default_value = "90s", value_parser = duration, global = true)]
+    store_wait: Duration,
+}
+
+pub fn default_memory() -> u64 {
+    (256 + 32 * cpu::threads() as u64) << 20
 }
 
 impl Storage {
@@ -40,7 +49,11 @@ impl Storage {
         std::fs::create_dir_all(&self.data_dir)
             .with_context(|| format!("cannot create {}", self.data_dir.display()))?;
         let bucket = match &self.store_url {
-            Some(url) => Bucket::open(&url.parse().context("--store-url is not a URL")?, self.ambient_credentials)?,
+            Some(url) => Bucket::open(
+                &url.parse().context("--store-url is not a URL")?,
+                self.ambient_credentials,
+                self.store_wait,
+            )?,
             None => Bucket::local(&self.data_dir.join("objects"))?,
         };
         let catalog = match &self.database_url {
@@ -49,7 +62,8 @@ impl Storage {
                     url.starts_with("postgres://") || url.starts_with("postgresql://"),
                     "--database-url must start with postgres://"
                 );
-                Catalog::postgres(url).await.context("cannot open the Postgres database")?
+                let url = url.parse().context("--database-url is not a URL")?;
+                Catalog::postgres(&url).await.context("cannot open the Postgres database")?
             }
             None => {
                 Catalog::sqlite(&self.data_dir.join("catalog.db")).await.context("cannot open the embedded database")?
@@ -58,13 +72,17 @@ impl Storage {
         Ok((catalog, bucket))
     }
 
-    fn settings(&self, job_wait: Duration) -> Settings {
-        Settings { spool: self.spool(), lease: self.lease, job_wait }
+    fn settings(&self, job_wait: Duration, memory: Memory) -> Settings {
+        Settings { spool: self.spool(), lease: self.lease, job_wait, memory }
     }
 
-    pub async fn open(&self, job_wait: Duration) -> anyhow::Result<Registry> {
+    pub async fn open(&self) -> anyhow::Result<Registry> {
+        self.open_with(Duration::ZERO, Memory::new(default_memory())).await
+    }
+
+    pub async fn open_with(&self, job_wait: Duration, memory: Memory) -> anyhow::Result<Registry> {
         let (catalog, bucket) = self.connect().await?;
-        Registry::open(catalog, bucket, self.settings(job_wait)).await
+        Registry::open(catalog, bucket, self.settings(job_wait, memory)).await
     }
 
     /// The database may be new, but the objects must be there.
@@ -73,13 +91,13 @@ impl Storage {
         ensure!(exists, "there is no registry in {}; set --data-dir or --store-url", self.data_dir.display());
         let (catalog, bucket) = self.connect().await?;
         ChunkStore::adopt(&catalog, &bucket).await?;
-        Registry::open(catalog, bucket, self.settings(Duration::ZERO)).await
+        Registry::open(catalog, bucket, self.settings(Duration::ZERO, Memory::new(default_memory()))).await
     }
 
     /// For commands that make no sense on a new registry, which a mistyped folder would otherwise create.
     pub async fn open_existing(&self) -> anyhow::Result<Registry> {
         let exists = self.database_url.is_some() || self.data_dir.join("catalog.db").exists();
         ensure!(exists, "there is no registry in {}; set --data-dir or --database-url", self.data_dir.display());
-        self.open(Duration::ZERO).await
+        self.open().await
     }
 }

@@ -10,11 +10,18 @@ use futures_util::stream::{self, Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-/// Sets the number of threads, once. Readers recurse as deep as a file nests, so stacks are generous.
+/// Readers recurse as deep as a file nests.
+const STACK: usize = 32 << 20;
+/// Work on this many bytes is done before it could be handed over.
+const QUICK: u64 = 128 << 10;
+/// Work on more would hold a thread of the pool for too long.
+const LONG: u64 = 8 << 20;
+
+/// Sets the number of threads, once.
 pub fn start(threads: usize) {
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
-        .stack_size(32 << 20)
+        .stack_size(STACK)
         .thread_name(|index| format!("cpu-{index}"));
     pool.build_global().ok();
 }
@@ -25,13 +32,46 @@ pub fn threads() -> usize {
 
 /// Starts work on the pool. It is skipped if the caller has gone by its turn, and its panic is the caller's.
 pub fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send {
+    let (job, outcome) = package(work);
+    rayon::spawn_fifo(job);
+    outcome
+}
+
+/// Runs long work that cannot be cut into pieces on a thread of its own, so that the system shares the cores between
+/// it and the pool. Its callers are few, because each holds an upload's slot or much of the memory.
+pub async fn run_apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (job, outcome) = package(work);
+    std::thread::Builder::new().name("long".into()).stack_size(STACK).spawn(job).expect("a thread can be started");
+    outcome.await
+}
+
+/// Runs work whose time goes with its `bytes`: here, on the pool, or apart. So small work never waits behind large.
+pub async fn run_sized<T: Send + 'static>(bytes: u64, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if bytes <= QUICK {
+        work()
+    } else if bytes <= LONG {
+        run(work).await
+    } else {
+        run_apart(work).await
+    }
+}
+
+fn package<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> (impl FnOnce() + Send + 'static, impl Future<Output = T> + Send) {
     let (sender, receiver) = oneshot::channel();
-    rayon::spawn_fifo(move || {
+    let job = move || {
         if !sender.is_closed() {
             sender.send(catch_unwind(AssertUnwindSafe(work))).ok();
         }
-    });
-    async { receiver.await.expect("the pool outlives its callers").unwrap_or_else(|panic| resume_unwind(panic)) }
+    };
+    (job, async { receiver.await.expect("a job is always run").unwrap_or_else(|panic| resume_unwind(panic)) })
+}
+
+/// Gives freed memory back to the system, which the allocator does by itself only while it is busy.
+pub fn trim() {
+    rayon::spawn_broadcast(|_| mimalloc::collect(true));
+    mimalloc::collect(true);
 }
 
 /// Starts a future that makes progress even while nobody polls it, and stops when it is dropped.

@@ -1,9 +1,16 @@
 //! A cast worker. It needs only the database and the object store, so any number can run anywhere.
+//!
+//! Its apalis back end reads the registry's own table of jobs. So there is no message to lose, and no queue that
+//! another registry could share.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt, stream};
+use apalis::prelude::*;
+use apalis_core::backend::custom::BackendBuilder;
+use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::{StreamExt, sink, stream};
 use tokio_util::sync::CancellationToken;
 
 use crate::convert::Backend;
@@ -11,8 +18,16 @@ use crate::cpu;
 use crate::records::{JobId, Time, Worker, random_id};
 use crate::registry::{Derive, Result};
 
-/// How often the queue is looked at, for jobs that other processes have queued.
+/// How often the jobs are looked at, for those that other processes have queued.
 const POLL: Duration = Duration::from_millis(200);
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+struct Runner {
+    derive: Derive,
+    worker: Worker,
+    backend: Arc<Backend>,
+    stop: CancellationToken,
+}
 
 /// Takes jobs until `stop`, finishing the one in hand, or until its device can no longer be trusted.
 pub async fn work(derive: Derive, backend: Arc<Backend>, in_process: bool, stop: CancellationToken) {
@@ -32,78 +47,94 @@ pub async fn work(derive: Derive, backend: Arc<Backend>, in_process: bool, stop:
         threads = worker.threads,
         "taking cast jobs"
     );
-    let presence = cpu::spawn(stay_live(derive.clone(), worker.clone()));
-    while !stop.is_cancelled() && backend.health().is_ok() {
-        let outcome = match gives_way(&derive, &worker).await {
-            Ok(false) => consume(&derive, &worker, &backend, &stop).await,
-            Ok(true) => Ok(()),
-            Err(error) => Err(error.to_string()),
-        };
-        if let Err(error) = outcome {
-            tracing::warn!(%error, "the queue is unreachable; trying again");
-        }
-        stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await;
+    let runner = Arc::new(Runner { derive, worker, backend, stop: stop.child_token() });
+    let presence = cpu::spawn(runner.clone().stay_live());
+    if let Err(error) = runner.clone().consume().await {
+        tracing::error!(%error, "the worker has stopped");
     }
     drop(presence);
-    let leave = async { derive.catalog.write().await?.announce_worker(&worker, Time(0)).await };
+    let leave = async { runner.derive.catalog.write().await?.announce_worker(&runner.worker, Time(0)).await };
     tokio::time::timeout(Duration::from_secs(2), leave).await.ok();
 }
 
-/// A server's own CPU worker leaves the jobs to a live GPU worker.
-async fn gives_way(derive: &Derive, worker: &Worker) -> Result<bool> {
-    let is_fallback = worker.in_process && worker.device == "cpu";
-    Ok(is_fallback && derive.workers().await?.iter().any(|other| other.device != "cpu"))
-}
-
-async fn stay_live(derive: Derive, worker: Worker) {
-    let lease = derive.lease;
-    loop {
-        let beat = async {
-            derive.catalog.write().await?.announce_worker(&worker, Time::now() + lease).await?;
-            derive.recover_jobs().await
+impl Runner {
+    fn consume(self: Arc<Self>) -> BoxFuture<'static, Result<(), WorkerError>> {
+        let next = |runner: Arc<Self>| async move {
+            let task = TaskBuilder::new(runner.next_job().await).build();
+            Some((Ok::<_, Infallible>(Some(task)), runner))
         };
-        if let Err(error) = beat.await {
-            tracing::warn!(%error, "the worker could not report");
-        }
-        tokio::time::sleep(lease / 6).await;
-    }
-}
-
-async fn consume(
-    derive: &Derive,
-    worker: &Worker,
-    backend: &Arc<Backend>,
-    stop: &CancellationToken,
-) -> Result<(), String> {
-    let wake = stream::unfold(derive.changed.subscribe(), |mut changes| async {
-        tokio::time::timeout(POLL, changes.changed()).await.ok();
-        Some(((), changes))
-    });
-    // The queue polls this once each time it is woken, so it must end pending, with its waker set.
-    let wake = wake.filter(|()| std::future::ready(false));
-    let pause = stop.child_token();
-    let shared = (derive.clone(), worker.clone(), backend.clone(), pause.clone());
-    let handle = move |job: JobId| {
-        let (derive, worker, backend, pause) = shared.clone();
-        let attempt = async move {
-            if backend.health().is_err() || gives_way(&derive, &worker).await? {
-                pause.cancel();
-                return Ok(derive.catalog.write().await?.enqueue(job, Time(0)).await?);
-            }
-            let outcome = derive.run_job(job, &worker.id, &backend).await;
-            if backend.health().is_err() {
-                pause.cancel();
-            }
-            outcome
-        };
+        // Jobs are queued by the transactions that need them, so nothing comes through the sink.
+        let jobs = BackendBuilder::new()
+            .database(self.clone())
+            .fetcher(move |runner, _, _| stream::unfold(runner.clone(), next).boxed())
+            .sink(|_, _| sink::drain())
+            .build()
+            .expect("it has all its parts");
+        let runner = self.clone();
         // In a task of its own, so that a panic loses one attempt and not the worker.
-        async move { Ok(tokio::spawn(attempt).await??) }.boxed()
-    };
-    // Each connection to the queue has a name of its own, so that whatever an earlier one held is delivered again.
-    let name = format!("{}-{}", worker.id, &random_id()[..8]);
-    derive
-        .catalog
-        .consume(&name, derive.lease, wake.boxed(), pause.cancelled_owned(), handle)
-        .await
-        .map_err(|error| error.to_string())
+        let attempt = move |job: JobId| tokio::spawn(runner.clone().attempt(job));
+        let stop = self.stop.clone();
+        let stopped = async move {
+            stop.cancelled().await;
+            Ok::<_, WorkerError>(())
+        };
+        WorkerBuilder::new(self.worker.id.as_str())
+            .backend(jobs)
+            .concurrency(1)
+            .build(attempt)
+            .run_until(stopped)
+            .boxed()
+    }
+
+    /// Waits for a job that is due. Another worker may yet claim it first.
+    async fn next_job(&self) -> JobId {
+        let mut changes = self.derive.changed.subscribe();
+        loop {
+            match self.due_job().await {
+                Ok(Some(job)) => return job,
+                Ok(None) => drop(tokio::time::timeout(POLL, changes.changed()).await),
+                Err(error) => {
+                    tracing::warn!(%error, "the queue is unreachable; trying again");
+                    tokio::time::sleep(AFTER_FAILURE).await;
+                }
+            }
+        }
+    }
+
+    async fn due_job(&self) -> Result<Option<JobId>> {
+        let job = self.derive.catalog.read().await?.due_job().await?;
+        Ok(if job.is_none() || self.stop.is_cancelled() || self.gives_way().await? { None } else { job })
+    }
+
+    /// A server's own CPU worker leaves the jobs to a live GPU worker.
+    async fn gives_way(&self) -> Result<bool> {
+        let is_fallback = self.worker.in_process && self.worker.device == "cpu";
+        Ok(is_fallback && self.derive.workers().await?.iter().any(|other| other.device != "cpu"))
+    }
+
+    async fn attempt(self: Arc<Self>, job: JobId) {
+        if self.backend.health().is_ok()
+            && let Err(error) = self.derive.run_job(job, &self.worker.id, &self.backend).await
+        {
+            tracing::warn!(%job, %error, "an attempt could not be recorded");
+            tokio::time::sleep(AFTER_FAILURE).await;
+        }
+        if self.backend.health().is_err() {
+            self.stop.cancel();
+        }
+    }
+
+    async fn stay_live(self: Arc<Self>) {
+        let lease = self.derive.lease;
+        loop {
+            let beat = async {
+                self.derive.catalog.write().await?.announce_worker(&self.worker, Time::now() + lease).await?;
+                self.derive.recover_jobs().await
+            };
+            if let Err(error) = beat.await {
+                tracing::warn!(%error, "the worker could not report");
+            }
+            tokio::time::sleep(lease / 6).await;
+        }
+    }
 }

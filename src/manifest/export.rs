@@ -13,9 +13,10 @@ use super::{File, Item, Manifest};
 use crate::convert::{Conversion, convert};
 use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
 use crate::records::{Digest, Recipe, Warning};
-use crate::tensor::{Layout, Opaque, View};
+use crate::tensor::{BLOCK, Layout, Opaque, View};
 
 /// The tensors of a download, before they are laid out.
+#[derive(Clone)]
 pub struct Selected {
     manifest: Arc<Manifest>,
     pub format: Format,
@@ -25,7 +26,20 @@ pub struct Selected {
     pub warnings: Vec<Warning>,
 }
 
+/// Roughly the memory that selecting and planning take for each name.
+const NAME_BYTES: u64 = 320;
+
 impl Selected {
+    /// Roughly the memory that selecting and planning a download will take.
+    pub fn cost(manifest: &Manifest, download: &Download) -> u64 {
+        let names = if download.key.is_some() { manifest.entries.len() } else { manifest.weights.entries.len() };
+        NAME_BYTES * names as u64
+    }
+
+    pub fn weight(&self) -> u64 {
+        NAME_BYTES * self.contents.names.len() as u64
+    }
+
     pub fn new(manifest: Arc<Manifest>, download: &Download, recipe: Option<&Recipe>) -> Result<Self> {
         let group = download.key.as_ref().map(|key| manifest.group(key)).transpose()?;
         let weights = group.as_ref().unwrap_or(&manifest.weights);
@@ -72,7 +86,7 @@ impl Selected {
 
     /// Zip formats need each tensor's CRC first. The manifest has it unless the tensor is cast: those are listed
     /// here, each with its index in the contents and a plan of its values.
-    pub fn lacking_crcs(&self) -> impl Iterator<Item = (usize, Plan)> {
+    pub fn lacking_crcs(&self) -> impl Iterator<Item = (usize, Arc<Plan>)> {
         let cast =
             self.sources.iter().enumerate().filter(|(_, (_, conversion))| self.format.is_zip() && conversion.is_some());
         cast.map(|(index, &(id, conversion))| {
@@ -83,16 +97,17 @@ impl Selected {
 
     fn span(&self, index: usize) -> Span {
         let (id, conversion) = self.sources[index];
-        Span::Values(Arc::new(self.manifest.tensors[id as usize].layout.clone()), conversion)
+        Span::Tensor(id, conversion)
     }
 
-    pub fn plan(&self) -> Result<Plan> {
+    pub fn plan(&self) -> Result<Arc<Plan>> {
         let identities: Vec<Digest> = self
             .sources
             .iter()
             .map(|&(id, conversion)| self.manifest.tensors[id as usize].identity(conversion))
             .collect();
         let etag = Digest::of_json(&(write::VERSION, self.format, &self.contents, Digest::of_digests(&identities)));
+        drop(identities);
         let spans = self.format.lay_out(&self.contents)?.into_iter().map(|segment| match segment {
             Segment::Literal(bytes) => Span::Literal(bytes.into()),
             Segment::Tensor(index) => self.span(index),
@@ -134,19 +149,9 @@ impl Selected {
 
 enum Span {
     Literal(Bytes),
-    Values(Arc<Layout>, Option<Conversion>),
-}
-
-impl Span {
-    /// Its length in elements, and their size in the output.
-    fn measure(&self) -> (u64, u64) {
-        match self {
-            Self::Literal(bytes) => (bytes.len() as u64, 1),
-            Self::Values(layout, conversion) => {
-                (layout.numel(), conversion.map_or(layout.dtype(), |conversion| conversion.to).size())
-            }
-        }
-    }
+    Tensor(u32, Option<Conversion>),
+    /// Of an uploaded file: a storage, an offset and a length.
+    Extent(u32, u64, u64),
 }
 
 pub struct Plan {
@@ -158,12 +163,20 @@ pub struct Plan {
 }
 
 /// A bounded stretch of a download.
+#[derive(Clone)]
 pub enum Output {
     Literal(Bytes),
     Values { layout: Arc<Layout>, elements: Range<u64>, conversion: Option<Conversion>, trim: Range<usize> },
 }
 
 impl Output {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Literal(bytes) => bytes.len() as u64,
+            Self::Values { trim, .. } => trim.len() as u64,
+        }
+    }
+
     /// The bytes to send, given the values of the elements.
     pub fn render(self, values: Bytes) -> Bytes {
         match self {
@@ -176,53 +189,84 @@ impl Output {
     }
 }
 
-impl Plan {
-    fn new(manifest: Arc<Manifest>, spans: Vec<Span>, etag: Digest) -> Self {
-        Self { manifest, len: spans.iter().map(Span::measure).map(|(count, width)| count * width).sum(), spans, etag }
+impl Span {
+    fn len(&self, manifest: &Manifest) -> u64 {
+        match self {
+            Self::Literal(bytes) => bytes.len() as u64,
+            Self::Tensor(id, conversion) => {
+                let layout = &manifest.tensors[*id as usize].layout;
+                layout.numel() * width(layout, *conversion)
+            }
+            Self::Extent(_, _, len) => *len,
+        }
     }
 
-    pub fn of_file(manifest: &Arc<Manifest>, file: &File) -> Self {
-        let spans = file
-            .extents
-            .iter()
-            .map(|&(storage, offset, len)| Span::Values(Arc::new(View::bytes(storage, offset, len).into()), None));
+    /// What makes up some of its bytes.
+    fn outputs(&self, manifest: &Manifest, bytes: Range<u64>) -> Box<dyn Iterator<Item = Output> + Send + Sync> {
+        let (layout, conversion) = match self {
+            Self::Literal(literal) => {
+                let literal = literal.clone();
+                let output =
+                    move |part: Range<u64>| Output::Literal(literal.slice(part.start as usize..part.end as usize));
+                return Box::new(cut(bytes, BLOCK).map(output));
+            }
+            Self::Tensor(id, conversion) => (manifest.tensors[*id as usize].layout.clone(), *conversion),
+            Self::Extent(storage, offset, len) => (View::bytes(*storage, *offset, *len).into(), None),
+        };
+        let layout = Arc::new(layout);
+        let width = width(&layout, conversion);
+        Box::new(cut(bytes, layout.step() * width).map(move |part| {
+            let elements = part.start / width..part.end.div_ceil(width);
+            let start = elements.start * width;
+            let trim = (part.start - start) as usize..(part.end - start) as usize;
+            Output::Values { layout: layout.clone(), elements, conversion, trim }
+        }))
+    }
+}
+
+/// The size of an element in the output.
+fn width(layout: &Layout, conversion: Option<Conversion>) -> u64 {
+    conversion.map_or(layout.dtype(), |conversion| conversion.to).size()
+}
+
+/// Cuts a range at the multiples of `step`.
+fn cut(range: Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> {
+    let indices = range.start / step..range.end.div_ceil(step);
+    indices.map(move |index| range.start.max(index * step)..range.end.min((index + 1) * step))
+}
+
+impl Plan {
+    fn new(manifest: Arc<Manifest>, spans: Vec<Span>, etag: Digest) -> Arc<Self> {
+        Arc::new(Self { len: spans.iter().map(|span| span.len(&manifest)).sum(), manifest, spans, etag })
+    }
+
+    pub fn of_file(manifest: &Arc<Manifest>, file: &File) -> Arc<Self> {
+        let spans = file.extents.iter().map(|&(storage, offset, len)| Span::Extent(storage, offset, len));
         Self::new(manifest.clone(), spans.collect(), file.sha256)
     }
 
-    pub fn of_bytes(bytes: Vec<u8>) -> Self {
+    pub fn of_bytes(bytes: Vec<u8>) -> Arc<Self> {
         let etag = Digest::of(&bytes);
         Self::new(Arc::default(), vec![Span::Literal(bytes.into())], etag)
     }
 
-    /// What makes up a range of the download.
-    pub fn outputs(&self, range: Range<u64>) -> Vec<Output> {
-        let mut outputs = Vec::new();
+    /// Roughly the size of all its outputs.
+    pub fn weight(&self) -> u64 {
+        128 * (self.spans.len() as u64 + self.len / BLOCK)
+    }
+
+    /// What makes up a range of the download. They are made as they are taken, so a reader holds only a few.
+    pub fn outputs(self: &Arc<Self>, range: Range<u64>) -> impl Iterator<Item = Output> + Send + Sync + use<> {
+        let plan = self.clone();
         let mut position = 0;
-        for span in &self.spans {
-            let (count, width) = span.measure();
-            let within = |at: u64| at.saturating_sub(position).min(count * width);
-            let mut start = within(range.start);
-            let end = within(range.end);
-            position += count * width;
-            match span {
-                _ if start == end => {}
-                Span::Literal(bytes) => outputs.push(Output::Literal(bytes.slice(start as usize..end as usize))),
-                Span::Values(layout, conversion) => {
-                    while start < end {
-                        let first = start / width;
-                        let stop = end.min((first / layout.step() + 1) * layout.step() * width);
-                        let trim = (start - first * width) as usize..(stop - first * width) as usize;
-                        outputs.push(Output::Values {
-                            layout: layout.clone(),
-                            elements: first..stop.div_ceil(width),
-                            conversion: *conversion,
-                            trim,
-                        });
-                        start = stop;
-                    }
-                }
-            }
-        }
-        outputs
+        let of_span = move |index: usize| {
+            let span = &plan.spans[index];
+            let start = position;
+            position += span.len(&plan.manifest);
+            let within = |at: u64| at.clamp(start, position) - start;
+            let bytes = within(range.start)..within(range.end);
+            (start < range.end).then(|| (!bytes.is_empty()).then(|| span.outputs(&plan.manifest, bytes)))
+        };
+        (0..self.spans.len()).map_while(of_span).flatten().flatten()
     }
 }

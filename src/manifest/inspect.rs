@@ -51,10 +51,11 @@ pub async fn inspect(
 ) -> Result<Inspection> {
     let files = upload.files.iter().map(UploadedFile::info).collect();
     let Structure { outline, scores, provenance, storages, chunks, format } =
-        cpu::run(move || structure(&upload, reading, &spool)).await?;
+        cpu::run_apart(move || structure(&upload, reading, &spool)).await?;
     let Outline { mut manifest, views, stripped, mut warnings } = outline;
     on_stage("parse");
     let chunks = scan(&storages, views, chunks, scans, &mut manifest).await?;
+    let weight = manifest.weight();
     let summarize = move || {
         let broken = quoted(manifest.non_finite());
         if !broken.is_empty() {
@@ -73,7 +74,7 @@ pub async fn inspect(
         let regions = storages.into_iter().map(|storage| storage.region).collect();
         Inspection { manifest, summary, scores, chunks, regions }
     };
-    let inspection = cpu::run(summarize).await;
+    let inspection = cpu::run_sized(weight, summarize).await;
     on_stage("scan");
     Ok(inspection)
 }

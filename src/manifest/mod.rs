@@ -15,6 +15,7 @@ mod scores;
 mod weights;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 pub use bases::Bases;
 pub use error::ManifestError;
@@ -23,13 +24,14 @@ pub use export::{Output, Plan, Selected};
 pub use forecast::{ChunkForecast, ForecastChunk};
 pub use inspect::{Inspection, inspect};
 pub use options::{Casting, Download, NameFilter, Reading, Ties, flag};
-pub use pages::{PageError, Pages, Root, Subset};
+pub use pages::{Index, PageError, Pages, Root, Subset};
 pub use scan::{Scanned, Scans, Spooled};
 pub use scores::Scores;
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
 
 use crate::convert::Conversion;
+use crate::memory::Share;
 use crate::normalize::{Naming, Path};
 use crate::records::Digest;
 use crate::tensor::{BLOCK, Layout, Stats};
@@ -50,6 +52,9 @@ pub struct Manifest {
     pub metadata: BTreeMap<String, String>,
     /// The digest of the checkpoint's files. It stands for the values of entries that are not decoded.
     pub opaque: Option<Digest>,
+    /// What a stored one takes of the budget while it is in memory.
+    #[serde(skip)]
+    pub share: Option<Arc<Share>>,
 }
 
 /// A run of bytes, cut into chunks of [`BLOCK`].
@@ -100,6 +105,11 @@ impl Tensor {
     }
 }
 
+/// Roughly the memory of a manifest with so many rows. Names are those of weights and of entries.
+fn weight_of(storages: usize, chunks: usize, tensors: usize, names: usize) -> u64 {
+    (1024 + 32 * (storages + chunks) + 232 * tensors + 96 * names) as u64
+}
+
 impl Manifest {
     pub fn chunks(&self) -> impl Iterator<Item = Digest> {
         self.storages.iter().flat_map(|storage| storage.chunks.iter().copied())
@@ -107,7 +117,11 @@ impl Manifest {
 
     /// Roughly its size in memory.
     pub fn weight(&self) -> u64 {
-        let chunks: usize = self.storages.iter().map(|storage| 64 + 32 * storage.chunks.len()).sum();
-        (1024 + chunks + 320 * self.tensors.len() + 160 * (self.entries.len() + self.weights.entries.len())) as u64
+        self.share.as_ref().map_or_else(|| self.measure(), |share| share.bytes())
+    }
+
+    fn measure(&self) -> u64 {
+        let chunks = self.storages.iter().map(|storage| storage.chunks.len()).sum();
+        weight_of(self.storages.len(), chunks, self.tensors.len(), self.entries.len() + self.weights.entries.len())
     }
 }

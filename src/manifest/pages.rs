@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Item, Manifest, Storage, Tensor, Weight, Weights};
+use super::{Item, Manifest, Storage, Tensor, Weight, Weights, weight_of};
 use crate::codec::{compress_json, decompress_json};
 use crate::cpu;
 use crate::normalize::Naming;
@@ -77,9 +77,8 @@ pub struct Subset {
 }
 
 pub struct Pages {
-    pub root: Digest,
-    /// The root is among them.
-    pub all: Vec<(Digest, Bytes)>,
+    pub root: (Digest, Bytes),
+    pub others: Vec<(Digest, Bytes)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -98,26 +97,29 @@ fn page(value: &(impl Serialize + ?Sized)) -> io::Result<(Digest, Bytes)> {
 }
 
 fn paged<T: Serialize + Sync>(rows: &[T], all: &mut Vec<(Digest, Bytes)>) -> io::Result<Vec<Digest>> {
-    let pages: Vec<_> = rows.par_chunks(ROWS).map(page).collect::<io::Result<_>>()?;
+    let mut pages = Vec::new();
+    // A few at a time, so that other work gets its turn on the pool in between.
+    for rows in rows.chunks(4 * cpu::threads() * ROWS) {
+        pages.extend(rows.par_chunks(ROWS).map(page).collect::<io::Result<Vec<_>>>()?);
+    }
     let digests = pages.iter().map(|(digest, _)| *digest).collect();
     all.extend(pages);
     Ok(digests)
 }
 
 impl Manifest {
-    fn is_paged(&self) -> bool {
+    pub fn is_paged(&self) -> bool {
         self.weights.entries.len() > ROWS
     }
 
     pub fn pages(&self) -> io::Result<Pages> {
-        let mut all = Vec::new();
+        let mut others = Vec::new();
         let root = page(&StoredRoot {
             format: Some(FORMAT),
             whole: (!self.is_paged()).then_some(Cow::Borrowed(self)),
-            paged: self.is_paged().then(|| self.index(&mut all)).transpose()?,
+            paged: self.is_paged().then(|| self.index(&mut others)).transpose()?,
         })?;
-        all.push(root.clone());
-        Ok(Pages { root: root.0, all })
+        Ok(Pages { root, others })
     }
 
     fn index(&self, all: &mut Vec<(Digest, Bytes)>) -> io::Result<Index> {
@@ -179,10 +181,16 @@ where
     };
     let load = |group: Vec<Digest>| async move {
         let pages = read(group).await?;
-        Ok::<_, E>(cpu::run(move || parse(pages)).await?)
+        Ok::<Vec<T>, E>(cpu::run(move || parse(pages)).await?)
     };
     let groups: Vec<Vec<Digest>> = pages.chunks(8).map(Vec::from).collect();
-    stream::iter(groups).map(load).buffered(2 * cpu::threads()).try_concat().await
+    // With its room from the start, because growing would hold a large list twice.
+    let all = Vec::with_capacity(pages.len() * ROWS);
+    let append = |mut all: Vec<T>, rows| {
+        all.extend(rows);
+        std::future::ready(Ok(all))
+    };
+    stream::iter(groups).map(load).buffered(2 * cpu::threads()).try_fold(all, append).await
 }
 
 /// The rows that have these numbers, in order.
@@ -206,6 +214,17 @@ fn places(numbers: &BTreeSet<usize>) -> impl Fn(u32) -> u32 + use<> {
 }
 
 impl Index {
+    /// The [`Manifest::weight`] of the whole, or a little more.
+    pub fn weight(&self) -> u64 {
+        let rows = |pages: &[Digest]| pages.len() * ROWS;
+        weight_of(
+            rows(&self.storages),
+            rows(&self.chunks),
+            rows(&self.tensors),
+            rows(&self.entries) + rows(&self.weights),
+        )
+    }
+
     pub async fn whole<E: From<PageError>>(&self, read: ReadPages<'_, E>) -> Result<Manifest, E> {
         let weights = rows(&self.weights, read).await?;
         let storages = rows(&self.storages, read).await?;
@@ -326,15 +345,15 @@ mod tests {
     #[tokio::test]
     async fn a_large_manifest_comes_back_whole_or_a_few_pages_at_a_time() {
         let manifest = large(6 * ROWS as u32 + 1);
-        let Pages { root, all } = manifest.pages().unwrap();
-        let all: HashMap<Digest, Bytes> = all.into_iter().collect();
+        let Pages { root, others } = manifest.pages().unwrap();
+        let all: HashMap<Digest, Bytes> = others.into_iter().collect();
         let taken = AtomicUsize::new(0);
         let read = |pages: Vec<Digest>| {
             taken.fetch_add(pages.len(), Relaxed);
             std::future::ready(Ok::<_, PageError>(pages.iter().map(|page| all[page].clone()).collect())).boxed()
         };
-        let root = Root::decode(&all[&root]).unwrap();
-        assert_eq!(root.pages().len(), all.len() - 1);
+        let root = Root::decode(&root.1).unwrap();
+        assert_eq!(root.pages().len(), all.len());
         let Root::Paged(index) = root else { panic!("it is large") };
         assert_eq!(json!(index.whole(&read).await.unwrap()), json!(manifest));
 

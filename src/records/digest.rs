@@ -1,6 +1,7 @@
 //! A 256-bit hash, written as hex.
 
 use std::fmt;
+use std::io::BufWriter;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,9 @@ impl Digest {
 
     /// The BLAKE3 of a value's JSON.
     pub fn of_json(value: &impl Serialize) -> Self {
-        Self::of(&serde_json::to_vec(value).expect("plain data serializes"))
+        let mut hasher = blake3::Hasher::new();
+        serde_json::to_writer(BufWriter::new(&mut hasher), value).expect("plain data serializes");
+        Self(hasher.finalize().into())
     }
 }
 

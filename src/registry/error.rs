@@ -9,6 +9,7 @@ use crate::catalog::CatalogError;
 use crate::chunks::ChunkError;
 use crate::convert::CastError;
 use crate::manifest::ManifestError;
+use crate::memory::Busy;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -44,6 +45,12 @@ pub enum Error {
 impl From<CastError> for Error {
     fn from(error: CastError) -> Self {
         Self::Manifest(error.into())
+    }
+}
+
+impl From<Busy> for Error {
+    fn from(error: Busy) -> Self {
+        Self::Chunks(error.into())
     }
 }
 

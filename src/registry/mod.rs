@@ -20,7 +20,7 @@ pub use access::{Access, AccessError, Caller, NewToken};
 use anyhow::Context;
 pub use derive::{Derive, DeriveError};
 pub use error::{Error, Result};
-pub use export::{Export, ExportError, Prepared};
+pub use export::{Export, ExportError, Planned, Prepared};
 pub use ingest::{Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool};
 pub use lookup::LookupError;
 use lookup::{find_model, find_version, lock};
@@ -31,14 +31,16 @@ pub use stopwatch::Stopwatch;
 
 use crate::catalog::Catalog;
 use crate::chunks::{Bucket, ChunkStore};
+use crate::memory::Memory;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Settings {
     pub spool: PathBuf,
     /// How long a lease or a job outlives the process that was working on it.
     pub lease: Duration,
     /// How long a publish waits for a worker to appear.
     pub job_wait: Duration,
+    pub memory: Memory,
 }
 
 #[derive(Clone)]
@@ -54,9 +56,9 @@ pub struct Registry {
 
 impl Registry {
     pub async fn open(catalog: Catalog, bucket: Bucket, settings: Settings) -> anyhow::Result<Self> {
-        let Settings { spool, lease, job_wait } = settings;
+        let Settings { spool, lease, job_wait, memory } = settings;
         std::fs::create_dir_all(&spool).with_context(|| format!("cannot create {}", spool.display()))?;
-        let chunks = ChunkStore::open(catalog.clone(), bucket, spool.clone(), lease).await?;
+        let chunks = ChunkStore::open(catalog.clone(), bucket, spool.clone(), lease, memory).await?;
         let export = Export { catalog: catalog.clone(), chunks: chunks.clone() };
         let promote = Promote { catalog: catalog.clone(), chunks: chunks.clone() };
         let derive = Derive {

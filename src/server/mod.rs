@@ -2,4 +2,5 @@
 
 pub mod api;
 mod hub;
+pub mod listen;
 pub mod web;

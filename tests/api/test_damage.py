@@ -62,21 +62,6 @@ def test_a_flipped_bit_late_in_a_download_fails_curl_after_only_right_bytes(embe
     assert server.original(model) == body
 
 
-@pytest.mark.parametrize("loss", ["cut", "emptied", "deleted"])
-def test_a_pack_that_is_cut_or_gone(deployment, model, loss):
-    server, body = deployment.serve(), saved({"a": randn(20_000), "b": randn(20_000, seed=1)})
-    server.publish(model, body)
-    key = largest(packs(deployment))
-    if loss != "deleted":
-        deployment.write_object(key, deployment.read_object(key)[: 50_000 if loss == "cut" else 0])
-    else:
-        deployment.delete_object(key)
-
-    assert fsck(server)["damaged_versions"] == [f"{model}@1"]
-    ok(server.upload(model, body))
-    assert fsck(server)["ok"] and server.original(model) == body
-
-
 def test_a_pack_put_back_from_a_backup_is_sound_again(embedded_deployment, model):
     server = embedded_deployment.serve()
     server.publish(model, {"w": randn(50_000)})

@@ -7,7 +7,6 @@ import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import pytest
 import requests
@@ -31,9 +30,7 @@ def await_ready(server):
 def test_the_server_outlives_an_outage_of_the_database(deployment, model):
     postgres = deployment.postgres
     with contextlib.closing(Proxy(postgres.port)) as proxy:
-        deployment.set_flag(
-            "--database-url", postgres.url(deployment.name).replace(f":{postgres.port}/", f":{proxy.port}/")
-        )
+        deployment.connect_through(proxy.port)
         server = deployment.serve()
         server.publish(model, state(0))
         with proxy.away(), ThreadPoolExecutor() as threads:
@@ -51,8 +48,8 @@ def test_the_server_outlives_an_outage_of_the_database(deployment, model):
 
 @on_postgres_and_s3
 def test_an_outage_of_the_store_is_not_taken_for_damage(deployment, model):
-    with contextlib.closing(Proxy(urlsplit(deployment.s3.endpoint).port)) as proxy:
-        server = deployment.serve(env={"AWS_ENDPOINT": f"http://127.0.0.1:{proxy.port}"})
+    with contextlib.closing(Proxy(deployment.store.port)) as proxy:
+        server = deployment.serve(env={"AWS_ENDPOINT": proxy.url})
         server.publish(model, state(0))
         needed = packs(deployment)
         with proxy.away(), ThreadPoolExecutor(4) as threads:
@@ -135,7 +132,7 @@ def test_a_backup_of_a_running_registry_restores(deployment, model, tmp_path_fac
     versions = live.items(f"/v1/models/{model}/versions")
 
     with contextlib.closing(
-        Deployment(tmp_path_factory.mktemp("backup"), deployment.postgres, deployment.s3)
+        Deployment(tmp_path_factory.mktemp("backup"), deployment.postgres, deployment.store)
     ) as backup:
         copy_database(deployment, backup)
         ok(live.delete(version_path(model, 1)), 204)

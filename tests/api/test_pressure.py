@@ -43,12 +43,23 @@ def test_uploads_share_the_spool(embedded_deployment, model):
     server = embedded_deployment.serve("--max-spool", "1MiB")
     first, second = (saved({"w": noise(600_000, seed)}) for seed in range(2))
     running = half_published(server, model, first)
+    server.wait_until(lambda: sample(server, "spool_bytes") >= len(first) - 4, "it to earn its reservation")
     problem(server.upload(model, second), 507, "--max-spool", code="storage_full")
     problem(server.put(f"/v1/models/{model}/versions", data=iter([second])), 507, "--max-spool")
     running.send(first[len(first) // 2 :])
     assert running.answer()[0] == 201
     await_idle(server)
     assert server.publish(model, second)["version"] == 2
+
+
+def test_an_upload_that_states_much_and_sends_little_keeps_nobody_out(embedded_deployment, model):
+    server = embedded_deployment.serve("--max-spool", "64MiB")
+    idle = Exchange(server, "PUT", "/v1/models/idle/versions", {"Content-Length": 64 * MIB})
+    idle.send(b"x")
+    server.wait_until(lambda: sample(server, "spool_bytes") > 0, "its byte to arrive")
+    assert sample(server, "spool_bytes") == 4
+    server.publish(model, {"w": noise(5 * MIB)})
+    idle.close()
 
 
 def test_an_upload_larger_than_the_disk_is_refused_before_it_is_sent(embedded_deployment, model):

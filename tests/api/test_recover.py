@@ -209,7 +209,7 @@ class Refuser(Relay):
 
 @on_s3
 def test_whichever_request_to_s3_fails_nothing_acknowledged_is_lost(deployment):
-    with contextlib.closing(Refuser(deployment.s3.endpoint)) as relay:
+    with contextlib.closing(Refuser(deployment.store.endpoint)) as relay:
         env = {"AWS_ENDPOINT": relay.url}
         server, kept, deleted = deployment.serve(env=env), {}, set()
         actions = {
@@ -249,7 +249,7 @@ def test_whichever_request_to_s3_fails_nothing_acknowledged_is_lost(deployment):
 def test_a_version_that_is_deleted_during_a_recovery_stays_deleted(deployment, model):
     server = deployment.serve()
     server.publish(model, state())
-    with contextlib.closing(Relay(deployment.s3.endpoint)) as relay:
+    with contextlib.closing(Relay(deployment.store.endpoint)) as relay:
         (pack,) = packs(deployment, "packs/")
         relay.faults.append(Fault("GET", pack, before=lambda: server.delete(version_path(model, 1))))
         assert deployment.run("recover", env={"AWS_ENDPOINT": relay.url}).returncode == 0
@@ -266,7 +266,7 @@ def test_whichever_request_to_s3_fails_a_recovery_can_be_run_again(deployment, m
     await_recorded(server)
     server.kill()
     restore()
-    with contextlib.closing(Refuser(deployment.s3.endpoint)) as relay:
+    with contextlib.closing(Refuser(deployment.store.endpoint)) as relay:
         for request in itertools.count(1):
             relay.countdown = request
             result = deployment.run("recover", env={"AWS_ENDPOINT": relay.url})

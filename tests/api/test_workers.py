@@ -8,13 +8,12 @@ import socket
 import socketserver
 import threading
 import time
-from urllib.parse import urlsplit
 
 import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path
-from support.deployment import Deployment, statehouse
+from support.deployment import statehouse
 from support.process import wait_until
 
 LEASE = ("--lease", "2s")
@@ -28,7 +27,7 @@ class Valve(socketserver.ThreadingTCPServer):
 
     def __init__(self, s3):
         super().__init__(("127.0.0.1", 0), None)
-        self.upstream = ("127.0.0.1", urlsplit(s3.endpoint).port)
+        self.upstream = ("127.0.0.1", s3.port)
         self.env = {"AWS_ENDPOINT": f"http://127.0.0.1:{self.server_address[1]}"}
         self.reached, self.opened, self.refusing = threading.Event(), threading.Event(), False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -76,7 +75,7 @@ class Pool:
 
     def held_worker(self, refusing=False):
         """A worker that has cast the weights and is about to store them, and its valve."""
-        valve = self.stack.enter_context(contextlib.closing(Valve(self.deployment.s3)))
+        valve = self.stack.enter_context(contextlib.closing(Valve(self.deployment.store)))
         valve.refusing = refusing
         worker = self.deployment.spawn("worker", *LEASE, env=valve.env)
         worker.wait_until(valve.reached.is_set, "the worker to write")
@@ -93,12 +92,6 @@ class Pool:
         assert len(self.server.items("/v1/models/net/aliases/prod/history")) == 1
         fsck = self.deployment.run("fsck")
         assert fsck.returncode == 0, fsck.stdout + fsck.stderr
-
-
-@pytest.fixture
-def cluster(tmp_path, postgres, s3):
-    with contextlib.closing(Deployment(tmp_path, postgres, s3)) as deployment:
-        yield deployment
 
 
 @pytest.fixture
@@ -154,8 +147,10 @@ def test_a_job_that_keeps_killing_workers_fails(pool):
 
 
 def test_a_failure_of_the_store_is_retried(pool):
-    _, valve = pool.held_worker(refusing=True)
-    assert "403" in wait_until(lambda: pool.job()["error"], "the attempt to fail")
+    worker, valve = pool.held_worker(refusing=True)
+    error = wait_until(lambda: pool.job()["error"], "the attempt to fail")
+    assert error == "the object store answered 403 Forbidden; the worker's log has the details"
+    assert "/packs/" in worker.log
     valve.opened.set()
     valve.refusing = False
     job = pool.job_when(status="succeeded")
@@ -274,3 +269,17 @@ def test_the_servers_cpu_worker_gives_way_to_a_live_gpu_worker(cluster):
     cluster.postgres.sql("UPDATE cast_workers SET live_until = 0 WHERE id = 'gpu'", cluster.name)
     wait_until(lambda: server.json(path)["status"] == "succeeded", "the CPU worker to take over")
     assert (server.json(path)["worker"], server.json(path)["attempts"]) == (own["id"], 1)
+
+
+def test_a_job_needs_no_message_and_old_workers_are_forgotten(deployment, model):
+    server = deployment.serve()
+    server.publish(model, state())
+    job = ok(server.post(f"{version_path(model)}/conversions", json={"dtype": "fp16"}), 202).json()["id"]
+    wait_until(lambda: server.json(f"/v1/jobs/{job}")["status"] == "succeeded", "the first attempt")
+    # Behind the back of every process, as a failover might leave it.
+    deployment.sql("UPDATE cast_jobs SET status = 'queued', due_at = 0, source_id = (SELECT source_id FROM versions)")
+    wait_until(lambda: server.json(f"/v1/jobs/{job}")["attempts"] == 2, "the second attempt")
+
+    deployment.sql("INSERT INTO cast_workers (id, description, live_until) VALUES ('old', '{}', 1)")
+    ok(server.post("/v1/gc"))
+    assert deployment.sql("SELECT COUNT(*) FROM cast_workers") == "1"

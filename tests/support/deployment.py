@@ -8,7 +8,6 @@ import subprocess
 import uuid
 from pathlib import Path
 from unittest import mock
-from urllib.parse import quote
 
 from .client import Client
 from .process import Process
@@ -56,10 +55,10 @@ class Server(Process, Client):
 
 
 class Deployment:
-    """SQLite and a local folder, or in their place a new Postgres database and a new S3 prefix."""
+    """SQLite and a local folder, or in their place a new Postgres database and a new prefix of a bucket."""
 
-    def __init__(self, home, postgres=None, s3=None):
-        self.home, self.postgres, self.s3 = home, postgres, s3
+    def __init__(self, home, postgres=None, store=None):
+        self.home, self.postgres, self.store = home, postgres, store
         self.name = f"d{uuid.uuid4().hex}"
         self.data_dir = home / "data"
         self.flags = ["--data-dir", self.data_dir]
@@ -68,9 +67,9 @@ class Deployment:
         if postgres:
             postgres.sql(f"CREATE DATABASE {self.name}")
             self.flags += ["--database-url", postgres.url(self.name)]
-        if s3:
-            self.flags += ["--store-url", f"s3://{BUCKET}/{self.name}"]
-            self.env = s3.env
+        if store:
+            self.flags += ["--store-url", f"{store.scheme}://{BUCKET}/{self.name}"]
+            self.env = store.env
 
     def serve(self, *flags, env=None, **popen):
         """Start a server and wait until it listens."""
@@ -95,28 +94,32 @@ class Deployment:
 
     def objects(self):
         """The size of each stored object, by key."""
-        return self.s3.sizes(self.name) if self.s3 else _sizes(self.data_dir / "objects")
+        return self.store.sizes(self.name) if self.store else _sizes(self.data_dir / "objects")
 
     def read_object(self, key):
-        if self.s3:
-            return self.s3.request("GET", f"/{self.name}/{quote(key)}").stdout
+        if self.store:
+            return self.store.get(f"{self.name}/{key}")
         return (self.data_dir / "objects" / key).read_bytes()
 
     def write_object(self, key, data):
-        if self.s3:
-            self.s3.request("PUT", f"/{self.name}/{quote(key)}", data)
+        if self.store:
+            self.store.put(f"{self.name}/{key}", data)
         else:
             (self.data_dir / "objects" / key).parent.mkdir(parents=True, exist_ok=True)
             (self.data_dir / "objects" / key).write_bytes(data)
 
     def delete_object(self, key):
-        if self.s3:
-            self.s3.request("DELETE", f"/{self.name}/{quote(key)}")
+        if self.store:
+            self.store.delete(f"{self.name}/{key}")
         else:
             (self.data_dir / "objects" / key).unlink()
 
     def set_flag(self, flag, value):
         self.flags[self.flags.index(flag) + 1] = value
+
+    def connect_through(self, port):
+        """Reach Postgres by another loopback port from now on."""
+        self.set_flag("--database-url", self.postgres.url(self.name, port=port))
 
     def lose_database(self):
         """Kill every process, and leave only the objects."""

@@ -1,16 +1,17 @@
-"""Real Postgres and a real S3 server (SeaweedFS), each on free loopback ports for one test session."""
+"""Real Postgres, PgBouncer and a real S3 server (SeaweedFS), each on free loopback ports for one test session."""
 
 import contextlib
 import json
 import os
 import pwd
 import secrets
+import shutil
 import signal
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
 from .process import Process, free_ports
@@ -24,9 +25,10 @@ ACCESS_KEY, SECRET_KEY, REGION, BUCKET = "test", "testsecret", "us-east-1", "sta
 class Postgres:
     port: int
     password: str
+    data: Path
 
-    def url(self, database):
-        return f"postgres://test:{self.password}@127.0.0.1:{self.port}/{database}"
+    def url(self, database, user="test", host="127.0.0.1", port=None):
+        return f"postgres://{user}:{self.password}@{host}:{port or self.port}/{database}"
 
     def sql(self, statement, database="postgres"):
         command = [SERVERS / "bin/psql", "-XAtq", self.url(database), "-c", statement]
@@ -48,7 +50,7 @@ def run_postgres(fsync=False):
             subprocess.check_call(["micromamba", "create", "-qy", "--offline", "-p", prefix, "--clone", SERVERS])
             stack.callback(subprocess.check_output, ["micromamba", "env", "remove", "-qy", "-p", prefix])
 
-        postgres = Postgres(*free_ports(1), password=secrets.token_hex(8))
+        postgres = Postgres(*free_ports(1), password=secrets.token_hex(8), data=home / "data")
         (home / "password").write_text(postgres.password)
         (home / "password").chmod(0o644)
         options = "-D data -U test -A password --pwfile password -E UTF8 --no-locale --no-sync"
@@ -60,9 +62,35 @@ def run_postgres(fsync=False):
         yield postgres
 
 
+@contextlib.contextmanager
+def run_pgbouncer(postgres, **settings):
+    """Yields its port. Apart from `settings`, it has PgBouncer's defaults."""
+    with tempfile.TemporaryDirectory(prefix="statehouse-pgbouncer-") as folder:
+        home, (port,) = Path(folder), free_ports(1)
+        (home / "users").write_text(f'"test" "{postgres.password}"')
+        settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "auth_file": "users"}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+        (home / "ini").write_text("\n".join([*lines, *(f"{name} = {value}" for name, value in settings.items()), ""]))
+        as_user = []
+        if os.geteuid() == 0:
+            shutil.chown(home, "nobody")
+            as_user = ["--user", "nobody"]
+        process = Process(["pgbouncer", *as_user, "ini"], home / "pgbouncer", cwd=home)
+        try:
+            process.wait_until(lambda: "process up" in process.log, "PgBouncer to start")
+            yield port
+        finally:
+            process.kill()
+
+
 @dataclass
 class S3:
     endpoint: str
+    scheme = "s3"
+
+    @property
+    def port(self):
+        return urlsplit(self.endpoint).port
 
     @property
     def env(self):
@@ -89,6 +117,15 @@ class S3:
         if body is not None:
             command += ["-H", "Content-Type: application/octet-stream", "--data-binary", "@-"]
         return subprocess.run(command, input=body, capture_output=True, check=check)
+
+    def get(self, key):
+        return self.request("GET", f"/{quote(key)}").stdout
+
+    def put(self, key, data):
+        self.request("PUT", f"/{quote(key)}", data)
+
+    def delete(self, key):
+        self.request("DELETE", f"/{quote(key)}")
 
     def sizes(self, prefix):
         """The size of each object under `prefix/`, by its key below that."""

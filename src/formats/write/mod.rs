@@ -36,7 +36,7 @@ pub struct WriteError {
 }
 
 /// What to write.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Contents {
     /// Names in order, each with its index in `tensors`. Tied names share one.
     pub names: Vec<(String, usize)>,

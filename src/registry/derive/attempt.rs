@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::cast::{Converted, Progress};
 use super::{Derive, fail_version};
-use crate::catalog::{Claim, Conn};
+use crate::catalog::{CatalogError, Claim, Conn};
 use crate::chunks::{ChunkError, Lease};
 use crate::convert::{Backend, CastError};
 use crate::cpu;
@@ -23,6 +23,22 @@ fn is_final(error: &Error) -> bool {
         Error::Manifest(ManifestError::Cast(error)) => !matches!(error, CastError::Device(_)),
         _ => false,
     }
+}
+
+/// What a job says of its failure. The messages of the database, the bucket and the disk hold addresses and paths,
+/// which are for the worker's log alone.
+fn stated_cause(error: &Error) -> String {
+    let cause = match error {
+        Error::Chunks(error) if error.is_forbidden() => "the object store answered 403 Forbidden",
+        Error::Chunks(ChunkError::Bucket(_)) => "the object store failed",
+        Error::Catalog(CatalogError::Full) | Error::Chunks(ChunkError::Catalog(CatalogError::Full)) => {
+            return error.to_string();
+        }
+        Error::Catalog(_) | Error::Chunks(ChunkError::Catalog(_)) => "the database failed",
+        Error::Io(_) | Error::Chunks(ChunkError::Io(_)) => "a local operation failed",
+        _ => return error.to_string(),
+    };
+    format!("{cause}; the worker's log has the details")
 }
 
 impl Derive {
@@ -65,7 +81,7 @@ impl Derive {
         lease.release().await;
         if let Err(error) = outcome {
             tracing::warn!(job = %id, attempt = claim.attempt, %error, "a cast failed");
-            self.fail_attempt(claim, &job, &error.to_string(), is_final(&error)).await?;
+            self.fail_attempt(claim, &job, &stated_cause(&error), is_final(&error)).await?;
         }
         self.changed.send_replace(());
         Ok(())
@@ -105,7 +121,7 @@ impl Derive {
 
     async fn complete(&self, claim: Claim<'_>, job: &Job, lease: &Lease, converted: Converted) -> Result<()> {
         let Converted { manifest, report, stored_bytes } = converted;
-        let weights = cpu::run(move || manifest.weights_info()).await;
+        let weights = cpu::run_sized(manifest.weight(), move || manifest.weights_info()).await;
         let (mut tx, _) = lock(&self.catalog, &job.model).await?;
         if !tx.finish_job(claim, Ok(&report)).await? {
             tracing::info!(job = %job.id, "a result came after its job was lost, and was dropped");

@@ -13,6 +13,7 @@ use crate::chunks::{Data, Decoded, NewChunk, Source, Writer};
 use crate::convert::{Backend, Block, CastPlan, Conversion, Loss};
 use crate::cpu::contiguous;
 use crate::manifest::{Item, Manifest, Scanned, Storage, Tensor};
+use crate::memory::Use;
 use crate::records::{CastReport, Digest, HolderId, Job, KeptTensor, LossInfo, Purpose, TensorLoss};
 use crate::registry::{Derive, DeriveError, Result, Stopwatch};
 use crate::tensor::{BLOCK, Dtype, Layout, Real, View, steps};
@@ -63,6 +64,8 @@ impl Derive {
         let mut stopwatch = Stopwatch::default();
         let source = self.chunks.manifest(job.source.ok_or(DeriveError::Ended(job.id))?).await?;
         let plan = source.plan_cast(&source.weights, &job.cast, &[], job.purpose != Purpose::Conversion)?;
+        let buffers = (self.chunks.batches_at_once() as u64 + 2) * 4 * BLOCK;
+        let _share = self.chunks.memory.charge(Use::Plan, buffers + 3 * source.weight());
         let (mut cast, ids) = outline(&source, &plan);
         let bases = self.chunks.bases(&Arc::new(cast.clone()), parent).await;
         let mut tasks = Vec::new();

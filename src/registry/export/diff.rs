@@ -5,22 +5,29 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 
+use super::{file_of, weights_of};
 use crate::analysis::diff::{Diff, Difference, FileDiff, Pairing, Scope};
 use crate::chunks::Source;
 use crate::cpu;
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, Plan};
+use crate::memory::Use;
 use crate::records::{Digest, Version};
 use crate::registry::{Error, Export, ExportError, Result};
 use crate::tensor::steps;
 
+/// Roughly the memory that comparing takes for each name.
+const ROW_BYTES: u64 = 1024;
 const MOST_CONFIGURATIONS: usize = 64;
 
 impl Export {
     pub async fn diff(&self, from: &Version, to: &Version, scope: Scope) -> Result<Diff> {
-        let (old, new) = tokio::try_join!(self.weights(from), self.weights(to))?;
+        let old = self.weights(from).await?;
+        let new = self.chunks.manifest(weights_of(to)?).await?;
+        let bytes = ROW_BYTES * old.weights.entries.len().max(new.weights.entries.len()) as u64;
+        let _share = self.chunks.memory.admit(Use::Plan, bytes).await?;
         let pair =
             move || Pairing::new(&old, &new, &scope.include, &scope.exclude).map(|pairing| (pairing, old, new, scope));
-        let (pairing, old, new, scope) = cpu::run(pair).await?;
+        let (pairing, old, new, scope) = cpu::run_sized(bytes, pair).await?;
         let mut measured = Vec::new();
         if !pairing.to_measure.is_empty() {
             let describe = |manifest: &Manifest, id: u32| {
@@ -37,7 +44,8 @@ impl Export {
         let files = self.diff_files(from, to).await?;
         let from = from.clone();
         let to = to.clone();
-        Ok(cpu::run(move || Diff::new([&from, &to], [&old, &new], &pairing, &measured, files, &scope)).await)
+        Ok(cpu::run_sized(bytes, move || Diff::new([&from, &to], [&old, &new], &pairing, &measured, files, &scope))
+            .await)
     }
 
     async fn diff_files(&self, from: &Version, to: &Version) -> Result<Vec<FileDiff>> {
@@ -45,7 +53,7 @@ impl Export {
         let mut files = FileDiff::between([from, to], [&old, &new]);
         let configurations: Vec<_> = files.iter_mut().filter(|file| file.is_changed_configuration()).collect();
         for file in configurations.into_iter().take(MOST_CONFIGURATIONS) {
-            match tokio::try_join!(self.read_file(from, &file.name), self.read_file(to, &file.name)) {
+            match tokio::try_join!(self.read_file(from, &old, &file.name), self.read_file(to, &new, &file.name)) {
                 Ok((old, new)) => file.compare_fields(&old, &new),
                 Err(Error::Export(ExportError::OriginalReleased(_))) => {}
                 Err(error) => return Err(error),
@@ -54,10 +62,9 @@ impl Export {
         Ok(files)
     }
 
-    async fn read_file(&self, version: &Version, name: &str) -> Result<Vec<u8>> {
-        let file = self.prepare_file(version, name).await?;
-        let len = file.plan.len;
-        self.stream(file, 0..len).await?.map_ok(Vec::from).try_concat().await
+    async fn read_file(&self, version: &Version, source: &Arc<Manifest>, name: &str) -> Result<Vec<u8>> {
+        let plan = Plan::of_file(source, file_of(version, source, name)?);
+        self.stream_whole(plan).await?.map_ok(Vec::from).try_concat().await
     }
 
     async fn measure(&self, old: &Arc<Manifest>, new: &Arc<Manifest>, pairing: &Pairing) -> Result<Vec<Difference>> {

@@ -1,21 +1,27 @@
 //! Chooses the stored content that answers a download, and streams its plan.
 
+mod checksums;
 mod diff;
 
-use std::io;
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use sha2::{Digest as _, Sha256};
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use serde::Serialize;
+use tokio::sync::OnceCell;
 
 use crate::catalog::Catalog;
-use crate::chunks::{ChunkError, ChunkStore, Source, Task, coalesced};
+use crate::chunks::{ChunkError, ChunkStore};
 use crate::cpu;
-use crate::manifest::{Download, Manifest, Output, Plan, Selected};
+use crate::manifest::{Download, File, Manifest, Plan, Selected};
+use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId, Recipe, Status, Version, VersionRef, quoted};
 use crate::registry::{Error, Result};
+
+/// For how many seconds a plan waits for the next request like it, as a `GET` follows a `HEAD`.
+const PLAN_KEPT_FOR: u64 = 3;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
@@ -28,41 +34,47 @@ pub enum ExportError {
 }
 
 /// A download whose length and ETag are known, and whose refusals are past.
+#[derive(Clone)]
 pub struct Prepared {
-    pub plan: Plan,
+    pub plan: Arc<Plan>,
     pub extension: String,
     /// The SHA-256, if it is an uploaded file's.
     sha256: Option<Digest>,
-    /// Set while the plan's zip headers lack the CRCs of cast tensors.
-    unfinished: Option<Selected>,
+    /// Set if the plan's zip headers lack the CRCs of cast tensors.
+    unfinished: Option<Arc<Unfinished>>,
+    /// What it was planned with, which has its share of memory.
+    planned: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+struct Unfinished {
+    selected: Selected,
+    finished: OnceCell<Arc<Plan>>,
+}
+
+/// What some requests that ask the same of a manifest have worked out, once for all of them.
+pub struct Planned<T> {
+    pub value: T,
+    /// Its address is part of the key, and must not be given to another.
+    _manifest: Arc<Manifest>,
+    _share: Share,
 }
 
 impl Prepared {
     pub fn new(selected: Selected) -> Result<Self> {
-        Ok(Self {
-            plan: selected.plan()?,
-            extension: selected.format.extension().into(),
-            sha256: None,
-            unfinished: Some(selected).filter(|selected| selected.lacking_crcs().next().is_some()),
-        })
+        let prepared = Self::of_plan(selected.plan()?, selected.format.extension());
+        let is_unfinished = selected.lacking_crcs().next().is_some();
+        let unfinished = is_unfinished.then(|| Arc::new(Unfinished { selected, finished: OnceCell::new() }));
+        Ok(Self { unfinished, ..prepared })
     }
 
-    pub fn of_bytes(bytes: Vec<u8>, extension: &str) -> Self {
-        Self { plan: Plan::of_bytes(bytes), extension: extension.into(), sha256: None, unfinished: None }
+    pub fn of_plan(plan: Arc<Plan>, extension: &str) -> Self {
+        Self { plan, extension: extension.into(), sha256: None, unfinished: None, planned: None }
     }
-}
 
-fn tasks<T: Copy>(plan: &Plan, range: Range<u64>, tag: T) -> Vec<Task<(T, Output)>> {
-    let mut current: Option<Arc<Source>> = None;
-    let task = |output: Output| {
-        let Output::Values { layout, elements, .. } = &output else { return (Vec::new(), (tag, output)) };
-        current.take_if(|source| !source.is_of(layout));
-        (
-            vec![current.get_or_insert_with(|| Source::new(&plan.manifest, layout.clone())).part(elements.clone())],
-            (tag, output),
-        )
-    };
-    plan.outputs(range).into_iter().map(task).collect()
+    /// A copy that keeps what it is part of counted and shared.
+    pub fn part_of<T: Send + Sync + 'static>(&self, planned: &Arc<Planned<T>>) -> Self {
+        Self { planned: Some(planned.clone()), ..self.clone() }
+    }
 }
 
 fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
@@ -80,6 +92,14 @@ fn original_of(version: &Version) -> Result<HolderId, ExportError> {
         .ok_or_else(|| ExportError::OriginalReleased(version.at()))
 }
 
+fn file_of<'a>(version: &Version, source: &'a Manifest, name: &str) -> Result<&'a File> {
+    let uploaded = version.summary.files.iter().find(|file| file.name == name);
+    let uploaded = uploaded.ok_or_else(|| Error::not_found("file", name))?;
+    // By content, because a repair may have brought the file under another name.
+    let file = source.files.iter().find(|file| file.sha256 == uploaded.sha256);
+    Ok(file.ok_or_else(|| ExportError::OriginalReleased(version.at()))?)
+}
+
 /// Gives weights and files back, and compares them.
 #[derive(Clone)]
 pub struct Export {
@@ -88,8 +108,9 @@ pub struct Export {
 }
 
 impl Export {
+    /// This and all below may wait for memory, so their caller must hold no manifest or plan.
     pub async fn manifest(&self, holder: HolderId) -> Result<Arc<Manifest>> {
-        Ok(self.chunks.manifest(holder).await?)
+        Ok(self.chunks.admit_manifest(holder, None).await?)
     }
 
     /// The manifest of the weights that a plain download gives.
@@ -102,7 +123,14 @@ impl Export {
         self.manifest(original_of(version)?).await
     }
 
-    pub async fn select(&self, version: &Version, download: &Download) -> Result<Selected> {
+    /// What `make` makes of the tensors of a download. `key` is all else that it depends on.
+    pub async fn plan<T: Send + Sync + 'static>(
+        &self,
+        version: &Version,
+        download: &Download,
+        key: impl Serialize,
+        make: impl FnOnce(Selected) -> Result<T> + Send + 'static,
+    ) -> Result<Arc<Planned<T>>> {
         let mut download = download.clone();
         download.key.take_if(|key| Some(&*key) == version.summary.weights.key.as_ref());
         let own =
@@ -111,7 +139,7 @@ impl Export {
         let subset = download.subset();
         let stored = match &recipe {
             Some(_) if recipe == own && (download.casting.dtype.is_none() || version.status == Status::Ready) => {
-                Some(self.chunks.manifest_with(weights_of(version)?, subset.as_ref()).await?)
+                Some(self.chunks.admit_manifest(weights_of(version)?, subset.as_ref()).await?)
             }
             Some(recipe) if download.key.is_none() => self.stored_cast(version, recipe).await?,
             _ => None,
@@ -121,32 +149,55 @@ impl Export {
             None => {
                 // What a cast does to one weight depends on the others.
                 let subset = subset.filter(|_| recipe.is_none());
-                (self.chunks.manifest_with(original_of(version)?, subset.as_ref()).await?, recipe)
+                (self.chunks.admit_manifest(original_of(version)?, subset.as_ref()).await?, recipe)
             }
         };
-        Ok(cpu::run(move || Selected::new(manifest, &download, recipe.as_ref())).await?)
+        let key = Digest::of_json(&(&download, &recipe, key));
+        let bytes = Selected::cost(&manifest, &download);
+        self.plan_once(manifest, key, bytes, move |manifest| make(Selected::new(manifest, &download, recipe.as_ref())?))
+            .await
+    }
+
+    async fn plan_once<T: Send + Sync + 'static>(
+        &self,
+        manifest: Arc<Manifest>,
+        key: Digest,
+        bytes: u64,
+        make: impl FnOnce(Arc<Manifest>) -> Result<T> + Send + 'static,
+    ) -> Result<Arc<Planned<T>>> {
+        let memory = &self.chunks.memory;
+        let key = Digest::of_json(&(Arc::as_ptr(&manifest).addr(), key));
+        let plan = async {
+            let share = memory.admit(Use::Plan, bytes).await?;
+            let plan =
+                move || Ok::<_, Error>(Planned { value: make(manifest.clone())?, _manifest: manifest, _share: share });
+            cpu::run_sized(bytes, plan).await
+        };
+        let planned = memory.cache.once(key, plan).await?;
+        memory.cache.keep(&planned, PLAN_KEPT_FOR);
+        Ok(planned)
     }
 
     /// A stored cast is only a cache, so it is used if its content is what casting the source would give.
     async fn stored_cast(&self, version: &Version, recipe: &Recipe) -> Result<Option<Arc<Manifest>>> {
         let holder = self.catalog.read().await?.stored_cast(version.ids.version, Digest::of_json(recipe)).await?;
         let Some(holder) = holder else { return Ok(None) };
-        let cast = match self.chunks.manifest(holder).await {
+        let cast = match self.chunks.admit_manifest(holder, None).await {
             Err(ChunkError::DamagedManifest) => return Ok(None),
             cast => cast?,
         };
         if !version.summary.original_kept {
             return Ok(Some(cast));
         }
-        let source = self.source(version).await?;
+        let source = self.chunks.manifest(version.ids.source).await?;
         let recipe = recipe.clone();
-        Ok(cpu::run(move || source.is_cast_by(&recipe, &cast).then_some(cast)).await)
+        Ok(cpu::run_sized(source.weight(), move || source.is_cast_by(&recipe, &cast).then_some(cast)).await)
     }
 
     pub async fn prepare(&self, version: &Version, download: &Download) -> Result<Prepared> {
         if !download.is_original()? {
-            let selected = self.select(version, download).await?;
-            return cpu::run(move || Prepared::new(selected)).await;
+            let planned = self.plan(version, download, (), Prepared::new).await?;
+            return Ok(planned.value.part_of(&planned));
         }
         match &version.summary.files[..] {
             [only] => self.prepare_file(version, &only.name).await,
@@ -156,12 +207,14 @@ impl Export {
     }
 
     pub async fn prepare_file(&self, version: &Version, name: &str) -> Result<Prepared> {
-        let manifest = self.chunks.manifest(version.ids.source).await?;
-        let uploaded = version.summary.files.iter().find(|file| file.name == name);
-        let uploaded = uploaded.ok_or_else(|| Error::not_found("file", name))?;
-        // By content, because a repair may have brought the file under another name.
-        let file = manifest.files.iter().find(|file| file.sha256 == uploaded.sha256);
-        let file = file.ok_or_else(|| ExportError::OriginalReleased(version.at()))?;
+        let manifest = self.manifest(version.ids.source).await?;
+        let file = file_of(version, &manifest, name)?;
+        let sha256 = file.sha256;
+        let plan = move |manifest: Arc<Manifest>| {
+            let file = manifest.files.iter().find(|file| file.sha256 == sha256).expect("it was just found");
+            Ok(Plan::of_file(&manifest, file))
+        };
+        let planned = self.plan_once(manifest.clone(), sha256, 64 * file.extents.len() as u64, plan).await?;
         let own = name
             .rsplit_once('.')
             .map(|(_, extension)| extension)
@@ -171,12 +224,8 @@ impl Export {
             format if format.starts_with("torch") => "pt",
             _ => "bin",
         };
-        Ok(Prepared {
-            plan: Plan::of_file(&manifest, file),
-            extension: own.unwrap_or(usual).into(),
-            sha256: Some(file.sha256),
-            unfinished: None,
-        })
+        let prepared = Prepared::of_plan(planned.value.clone(), own.unwrap_or(usual));
+        Ok(Prepared { sha256: Some(sha256), ..prepared.part_of(&planned) })
     }
 
     /// The file of a holder that has this digest, if it has one.
@@ -187,90 +236,40 @@ impl Export {
     ) -> Result<Option<BoxStream<'static, Result<Bytes>>>> {
         let manifest = self.chunks.manifest(holder).await?;
         let Some(file) = manifest.files.iter().find(|file| file.sha256 == sha256) else { return Ok(None) };
-        let plan = Plan::of_file(&manifest, file);
+        self.stream_whole(Plan::of_file(&manifest, file)).await.map(Some)
+    }
+
+    async fn stream_whole(&self, plan: Arc<Plan>) -> Result<BoxStream<'static, Result<Bytes>>> {
         let whole = 0..plan.len;
-        self.stream_plan(plan, whole).await.map(Some)
+        Ok(self.chunks.download(plan, whole).await?.err_into().boxed())
     }
 
     /// A result that depends on nothing but its key. Failing to remember it is no error.
-    async fn cached(&self, key: Digest, compute: impl Future<Output = Result<Vec<u8>>>) -> Result<Vec<u8>> {
-        if let Some(known) = self.catalog.read().await?.cached(key).await? {
-            return Ok(known);
-        }
-        let computed = compute.await?;
-        if let Err(error) = async { self.catalog.write().await?.put_cached(key, computed.clone()).await }.await {
-            tracing::warn!(%error, "a result could not be cached");
-        }
-        Ok(computed)
-    }
-
-    /// Takes the CRCs of cast tensors in a pass of its own, once, so that any range of a zip is cheap afterwards.
-    async fn finish(&self, etag: Digest, mut selected: Selected) -> Result<Plan> {
-        let lacking: Vec<_> = selected.lacking_crcs().collect();
-        let compute = async {
-            let all = lacking
-                .iter()
-                .enumerate()
-                .flat_map(|(position, (_, plan))| tasks(plan, 0..plan.len, position))
-                .collect();
-            let mut batches = self
-                .chunks
-                .read(all, |batch| {
-                    let checksum = |((position, output), mut values): ((usize, Output), Vec<Bytes>)| {
-                        let mut crc = crc32fast::Hasher::new();
-                        crc.update(&output.render(values.pop().unwrap_or_default()));
-                        (position, crc)
-                    };
-                    batch.map(|task| task.map(checksum)).collect::<Result<Vec<_>, _>>()
-                })
-                .await?;
-            let mut crcs = vec![crc32fast::Hasher::new(); lacking.len()];
-            while let Some(batch) = batches.try_next().await? {
-                batch.iter().for_each(|(position, crc)| crcs[*position].combine(crc));
+    async fn cached(&self, key: Digest, compute: impl Future<Output = Result<Vec<u8>>>) -> Result<Arc<Vec<u8>>> {
+        let find_or_compute = async {
+            if let Some(known) = self.catalog.read().await?.cached(key).await? {
+                return Ok(known);
             }
-            Ok(crcs.into_iter().flat_map(|crc| crc.finalize().to_le_bytes()).collect())
+            let computed = compute.await?;
+            if let Err(error) = async { self.catalog.write().await?.put_cached(key, computed.clone()).await }.await {
+                tracing::warn!(%error, "a result could not be cached");
+            }
+            Ok(computed)
         };
-        let cast: Vec<Digest> = lacking.iter().map(|(_, plan)| plan.etag).collect();
-        let crcs = self.cached(Digest::of_json(&("crc32", etag, cast)), compute).await?;
-        for ((index, _), crc) in lacking.iter().zip(crcs.as_chunks().0) {
-            selected.contents.tensors[*index].crc32 = u32::from_le_bytes(*crc);
-        }
-        Ok(cpu::run(move || selected.plan()).await?)
+        self.chunks.memory.cache.once(key, find_or_compute).await
     }
 
     /// The bytes of a range. An error ends the stream before any byte that could be wrong.
     pub async fn stream(&self, prepared: Prepared, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let plan = match prepared.unfinished {
-            Some(selected) => self.finish(prepared.plan.etag, selected).await?,
-            None => prepared.plan,
-        };
-        self.stream_plan(plan, range).await
-    }
-
-    async fn stream_plan(&self, plan: Plan, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let batches = self.chunks.read(cpu::run(move || tasks(&plan, range, ())).await, |batch| {
-            let rendered = batch
-                .map(|task| task.map(|(((), output), mut values)| output.render(values.pop().unwrap_or_default())));
-            rendered.collect::<Result<Vec<_>, _>>().map(coalesced)
-        });
-        Ok(batches.await?.err_into::<Error>().map_ok(|buffers| stream::iter(buffers).map(Ok)).try_flatten().boxed())
-    }
-
-    pub async fn sha256(&self, prepared: Prepared) -> Result<Digest> {
-        if let Some(known) = prepared.sha256 {
-            return Ok(known);
+        let Prepared { mut plan, unfinished, planned, .. } = prepared;
+        if let Some(Unfinished { selected, finished }) = unfinished.as_deref() {
+            let etag = plan.etag;
+            plan = finished.get_or_try_init(|| self.with_crcs(etag, selected.clone())).await?.clone();
         }
-        let key = Digest::of_json(&("sha256", prepared.plan.etag));
-        let len = prepared.plan.len;
-        let compute = async {
-            let absorb = |mut hasher: Sha256, bytes: Bytes| {
-                cpu::run(move || {
-                    hasher.update(bytes);
-                    Ok(hasher)
-                })
-            };
-            Ok(self.stream(prepared, 0..len).await?.try_fold(Sha256::new(), absorb).await?.finalize().to_vec())
+        let frames = self.chunks.download(plan, range).await?;
+        let keep_planned = move |_: &Result<Bytes>| {
+            let _kept = &planned;
         };
-        Ok(self.cached(key, compute).await?.try_into().map_err(io::Error::other)?)
+        Ok(frames.err_into().inspect(keep_planned).boxed())
     }
 }

@@ -19,6 +19,7 @@ use crate::chunks::{Data, Lease, NewChunk, Writer};
 use crate::cpu;
 use crate::formats::{FORECAST_BYTES, Recent, Upload};
 use crate::manifest::{ChunkForecast, Inspection, Manifest, Scans, Spooled, inspect};
+use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId};
 use crate::registry::{Result, Stopwatch};
 
@@ -32,6 +33,8 @@ pub struct Draft<'a> {
     /// Made when there is first something to write.
     output: Option<Output>,
     scans: Scans,
+    /// For what has been read of the files.
+    share: Option<Share>,
     /// The resumable uploads among its files.
     pub(super) uploads: Vec<Added>,
 }
@@ -68,7 +71,7 @@ pub async fn take_frames(body: &mut (impl Stream<Item = Result<Bytes>> + Unpin),
 impl<'a> Draft<'a> {
     /// It must be given to [`Ingest::publish`] or be abandoned. One that is dropped leaves work for the collector.
     pub fn new(ingest: &'a Ingest, publish: &'a Publish, spooling: Spooling) -> Self {
-        Self { ingest, publish, spooling, output: None, scans: Scans::default(), uploads: Vec::new() }
+        Self { ingest, publish, spooling, output: None, scans: Scans::default(), share: None, uploads: Vec::new() }
     }
 
     pub fn upload(&self) -> Upload {
@@ -88,10 +91,11 @@ impl<'a> Draft<'a> {
         let mut forecast = None;
         let mut ended = false;
         while !ended {
-            let frames = take_frames(&mut body, STRIDE).await?;
+            let grow = |frame: Bytes| std::future::ready(self.spooling.grow(frame.len() as u64).map(|()| frame));
+            let frames = take_frames(&mut body.as_mut().and_then(grow), STRIDE).await?;
             let len: usize = frames.iter().map(Bytes::len).sum();
             ended = len < STRIDE;
-            self.spooling.grow(len as u64)?;
+            self.spooling.ensure_room(len as u64)?;
             file.push(frames).await?;
             if may_forecast {
                 if file.held().end < FORECAST_BYTES {
@@ -137,7 +141,9 @@ impl<'a> Draft<'a> {
     async fn read(&mut self, scans: &Arc<Scans>, stopwatch: &mut Stopwatch) -> Result<Inspection> {
         let reading = self.publish.options.reading.clone();
         let spool = self.ingest.spool.to_path_buf();
-        Ok(inspect(self.upload(), reading, spool, scans.clone(), |stage| stopwatch.lap(stage)).await?)
+        let inspection = inspect(self.upload(), reading, spool, scans.clone(), |stage| stopwatch.lap(stage)).await?;
+        self.share = Some(self.ingest.chunks.memory.charge(Use::Upload, 3 * inspection.manifest.weight()));
+        Ok(inspection)
     }
 
     /// Stores the upload as it was read.

@@ -11,32 +11,37 @@ use crate::chunks::{Data, NewChunk, Writer};
 use crate::cpu::{self, Buffer};
 use crate::formats::Recent;
 use crate::manifest::{Bases, ChunkForecast, ForecastChunk, Scanned, Scans};
+use crate::memory::{Share, Use};
 use crate::registry::{Ingest, Publish, Result};
 use crate::tensor::BLOCK;
 
 /// Enough to keep up with the SHA-256, which no number of cores makes faster.
 const SCANS_AT_ONCE: usize = 3;
+/// The chunks that are held back, scanned, and waiting for their pack.
+const BUFFER_BYTES: u64 = 16 * BLOCK;
 
 pub struct ForecastWriter {
+    _share: Share,
     forecast: ChunkForecast,
     bases: Option<Arc<Bases>>,
     scanning: VecDeque<BoxFuture<'static, Vec<(ForecastChunk, Bytes, Scanned)>>>,
 }
 
 impl ForecastWriter {
-    /// Nothing if the start of the file gives no forecast of its tensors.
+    /// Nothing if the start of the file gives no forecast of its tensors, or if no memory is spare.
     pub async fn new(ingest: &Ingest, publish: &Publish, name: &str, file: &mut SpoolWriter) -> Result<Option<Self>> {
+        let Some(share) = ingest.chunks.memory.spare(Use::Upload, BUFFER_BYTES) else { return Ok(None) };
         let start = file.written().await?;
         let reading = publish.options.reading.clone();
         let spool = ingest.spool.clone();
-        let Some(forecast) = cpu::run(move || ChunkForecast::of(&start, reading, &spool)).await else {
+        let Some(forecast) = cpu::run_apart(move || ChunkForecast::of(&start, reading, &spool)).await else {
             return Ok(None);
         };
         let parent = ingest.parent(publish).await?.map(|parent| parent.ids.source);
         let bases = ingest.chunks.bases(&forecast.manifest, parent).await;
         // A side file's bases go by its layout, which is known only when it is whole.
         let must_wait = bases.as_ref().is_some_and(|bases| bases.has_side_file(name));
-        Ok((!must_wait).then(|| Self { forecast, bases, scanning: VecDeque::new() }))
+        Ok((!must_wait).then(|| Self { _share: share, forecast, bases, scanning: VecDeque::new() }))
     }
 
     /// Takes the chunks that have become whole.

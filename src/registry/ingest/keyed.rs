@@ -3,6 +3,7 @@
 //! Each file is staged whole, and joins the draft in one transaction. A publish reads the files that the draft had when
 //! it began, and checks each against its SHA-256. A file that is replaced meanwhile fails that publish.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::accept::Identity;
 use super::draft::take_frames;
-use super::spool::Spooling;
+use super::spool::Spool;
 use super::{Draft, Ingest, IngestError, Publish, Published};
 use crate::catalog::{Conn, DraftFile, DraftRow};
 use crate::chunks::{Lease, Stager};
@@ -166,12 +167,12 @@ impl Ingest {
         Ok((FileInfo { name: name.into(), size, sha256 }, replaced.is_none()))
     }
 
-    /// Publishes a draft's files, and then frees them. `admit` gives room in the spool for so many bytes.
+    /// Publishes a draft's files, and then frees them.
     pub async fn publish_draft(
         &self,
         at: &DraftRef,
         mut publish: Publish,
-        admit: impl Fn(u64) -> Result<Spooling>,
+        spool: &Arc<Spool>,
         stopwatch: &mut Stopwatch,
     ) -> Result<Published> {
         let mut conn = self.catalog.read().await?;
@@ -192,7 +193,8 @@ impl Ingest {
         let published = match self.replay(&publish, request).await? {
             Some(published) => self.acknowledge(&publish, request, published, stopwatch).await?,
             None => {
-                let mut draft = Draft::new(self, &publish, admit(files.iter().map(|file| file.size).sum())?);
+                let spooling = spool.admit_staged(Some(files.iter().map(|file| file.size).sum())).await?;
+                let mut draft = Draft::new(self, &publish, spooling);
                 for file in &files {
                     if let Err(error) = self.add_draft_file(at, file, &mut draft).await {
                         draft.abandon().await;

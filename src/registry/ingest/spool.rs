@@ -1,4 +1,7 @@
 //! The room in which uploads wait: one nameless file for each, within limits that they share.
+//!
+//! A stated size is only checked against what is free. An upload earns its reservation by sending, so one that states
+//! much and sends little keeps nobody out.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,8 +11,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::chunks::ensure_room;
 use crate::formats::limits::FILES as MAX_FILES;
 use crate::formats::{Region, Upload, UploadedFile};
+use crate::memory::{Memory, Share, Use};
 use crate::records::{Digest, check_file_name};
 use crate::registry::{Error, IngestError, Result};
+
+/// An upload has reserved this many times what it has sent, up to its stated size.
+const LEAD: u64 = 4;
+/// The memory of an upload whose bytes go to the spool as they come, and of one whose bytes are staged or were.
+const SPOOLING_BYTES: u64 = 6 << 20;
+const STAGING_BYTES: u64 = 24 << 20;
 
 /// The room that all uploads share.
 pub struct Spool {
@@ -19,12 +29,20 @@ pub struct Spool {
     used: AtomicU64,
     slots: Arc<Semaphore>,
     max_uploads: usize,
+    memory: Memory,
+}
+
+/// Leave to upload, with the memory for it.
+pub struct Slot {
+    _permit: OwnedSemaphorePermit,
+    _share: Share,
 }
 
 /// One upload's share, given back when it is dropped.
 pub struct Spooling {
     spool: Arc<Spool>,
-    _slot: OwnedSemaphorePermit,
+    _slot: Slot,
+    stated: u64,
     pub file: Region,
     len: u64,
     reserved: u64,
@@ -32,10 +50,16 @@ pub struct Spooling {
 }
 
 impl Spool {
-    pub fn new(folder: std::path::PathBuf, max_upload: u64, max_bytes: Option<u64>, max_uploads: usize) -> Arc<Self> {
+    pub fn new(
+        folder: std::path::PathBuf,
+        max_upload: u64,
+        max_bytes: Option<u64>,
+        max_uploads: usize,
+        memory: Memory,
+    ) -> Arc<Self> {
         let max_bytes = max_bytes.unwrap_or(u64::MAX);
         let slots = Arc::new(Semaphore::new(max_uploads));
-        Arc::new(Self { folder, max_upload, max_bytes, used: AtomicU64::new(0), slots, max_uploads })
+        Arc::new(Self { folder, max_upload, max_bytes, used: AtomicU64::new(0), slots, max_uploads, memory })
     }
 
     /// The number of uploads in progress, and the bytes that they have reserved.
@@ -43,32 +67,47 @@ impl Spool {
         (self.max_uploads - self.slots.available_permits(), self.used.load(Relaxed))
     }
 
-    pub fn slot(&self) -> Result<OwnedSemaphorePermit> {
-        self.slots.clone().try_acquire_owned().map_err(|_| IngestError::Busy.into())
+    /// For a body that is not spooled. Here and below, it may wait for memory.
+    pub async fn slot(&self, size: Option<u64>) -> Result<Slot> {
+        self.slot_with(size.map_or(STAGING_BYTES, |size| size.saturating_mul(3).min(STAGING_BYTES))).await
     }
 
-    /// Admits an upload, refusing at once one whose stated size cannot fit.
-    pub fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
+    async fn slot_with(&self, bytes: u64) -> Result<Slot> {
+        let permit = self.slots.clone().try_acquire_owned().map_err(|_| IngestError::Busy)?;
+        Ok(Slot { _permit: permit, _share: self.memory.admit(Use::Upload, bytes).await? })
+    }
+
+    /// Admits a body, refusing at once one whose stated size cannot fit.
+    pub async fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
+        self.admit_with(size.unwrap_or(0), size.map_or(SPOOLING_BYTES, |size| size.min(SPOOLING_BYTES))).await
+    }
+
+    /// The same for files that are read back from the store.
+    pub async fn admit_staged(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
+        self.admit_with(size.unwrap_or(0), size.map_or(STAGING_BYTES, |size| size.min(STAGING_BYTES))).await
+    }
+
+    async fn admit_with(self: &Arc<Self>, stated: u64, bytes: u64) -> Result<Spooling> {
+        if stated > self.max_upload {
+            return Err(IngestError::TooLarge(self.max_upload).into());
+        } else if self.used.load(Relaxed).saturating_add(stated) > self.max_bytes {
+            return Err(IngestError::SpoolLimit(self.max_bytes).into());
+        }
+        ensure_room(&self.folder, stated)?;
+        let slot = self.slot_with(bytes).await?;
         let file = Region::whole(tempfile::tempfile_in(&self.folder)?)?.endless();
-        let mut spooling =
-            Spooling { spool: self.clone(), _slot: self.slot()?, file, len: 0, reserved: 0, files: Vec::new() };
-        spooling.reserve(size.unwrap_or(0))?;
-        ensure_room(&self.folder, size.unwrap_or(0))?;
-        Ok(spooling)
+        Ok(Spooling { spool: self.clone(), _slot: slot, stated, file, len: 0, reserved: 0, files: Vec::new() })
     }
 }
 
 impl Spooling {
-    fn reserve(&mut self, total: u64) -> Result<()> {
-        let Spool { max_upload, max_bytes, used, .. } = &*self.spool;
-        if total > *max_upload {
-            return Err(IngestError::TooLarge(*max_upload).into());
-        }
+    /// Whether there was room.
+    fn reserve(&mut self, total: u64) -> bool {
+        let Spool { max_bytes, used, .. } = &*self.spool;
         let more = total.saturating_sub(self.reserved);
         let fits = used.fetch_update(Relaxed, Relaxed, |used| used.checked_add(more).filter(|sum| sum <= max_bytes));
-        fits.map_err(|_| IngestError::SpoolLimit(*max_bytes))?;
-        self.reserved += more;
-        Ok(())
+        self.reserved += fits.map_or(0, |_| more);
+        fits.is_ok()
     }
 
     /// Where a file that is about to arrive goes.
@@ -87,7 +126,18 @@ impl Spooling {
     /// Makes room for more bytes of the current file.
     pub fn grow(&mut self, more: u64) -> Result<()> {
         self.len += more;
-        self.reserve(self.len)?;
+        if self.len > self.spool.max_upload {
+            return Err(IngestError::TooLarge(self.spool.max_upload).into());
+        }
+        let earned = self.len.saturating_mul(LEAD).min(self.stated).max(self.len);
+        if !self.reserve(earned) && !self.reserve(self.len) {
+            return Err(IngestError::SpoolLimit(self.spool.max_bytes).into());
+        }
+        Ok(())
+    }
+
+    /// Refuses bytes that would fill the disk.
+    pub fn ensure_room(&self, more: u64) -> Result<()> {
         Ok(ensure_room(&self.spool.folder, more)?)
     }
 

@@ -41,7 +41,7 @@ pub async fn refresh_last(tx: &mut Conn, version: VersionId, name: &str) -> Resu
 impl Models {
     pub async fn import_metrics(&self, at: &VersionRef, body: Vec<u8>, key: Option<String>) -> Result<Imported> {
         let request = Digest::of_json(&("metrics", at, Digest::of(&body)));
-        let mut log = cpu::run(move || Log::parse(&body)).await?;
+        let mut log = cpu::run_sized(body.len() as u64, move || Log::parse(&body)).await?;
         let ignored = std::mem::take(&mut log.ignored);
         let mut names: Vec<String> = log.names.iter().map(ToString::to_string).collect();
         names.sort();
@@ -111,14 +111,14 @@ impl Models {
                 });
             }
         }
-        let manifest = self.chunks.manifest(version.ids.weights).await?;
+        let manifest = self.chunks.admit_manifest(version.ids.weights, None).await?;
         Ok(VersionMetrics {
             model: version.model.clone(),
             version: version.version,
             step: version.step,
             metrics: meters.into_iter().map(|(name, meter)| (name, meter.summary())).collect(),
             values: version.metrics.clone(),
-            health: cpu::run(move || WeightHealth::of(&manifest)).await,
+            health: cpu::run_sized(manifest.weight(), move || WeightHealth::of(&manifest)).await,
         })
     }
 

@@ -16,6 +16,7 @@ use crate::chunks::{Bucket, ChunkStore, Collected, Collection, Recovered};
 use crate::convert::{Backend, Conversion, convert};
 use crate::formats::write::Format;
 use crate::manifest::Download;
+use crate::memory::Memory;
 use crate::records::{Filter, JobStatus, Status, Version};
 use crate::registry::{Draft, Labels, Options, Publish, Registry, Result, Settings, Spool};
 use crate::tensor::{Dtype, Real};
@@ -45,8 +46,17 @@ async fn open(folder: &tempfile::TempDir, database: usize, faulty: &Arc<Faulty>)
     if database > 0 {
         ChunkStore::adopt(&catalog, &bucket).await?;
     }
-    let settings = Settings { spool: folder.path().into(), lease: Duration::from_secs(30), job_wait: Duration::ZERO };
+    let settings = Settings {
+        spool: folder.path().into(),
+        lease: Duration::from_secs(30),
+        job_wait: Duration::ZERO,
+        memory: memory(),
+    };
     Registry::open(catalog, bucket, settings).await
+}
+
+fn memory() -> Memory {
+    Memory::new(64 << 20)
 }
 
 fn database_path(folder: &tempfile::TempDir, database: usize) -> PathBuf {
@@ -102,7 +112,7 @@ impl Fixture {
         };
         let model = "m".parse().unwrap();
         let publish = Publish { model, options, labels, idempotency_key: None, repeat_key: None, actor: "test".into() };
-        let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1).admit(None).unwrap();
+        let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1, memory()).admit(None).await.unwrap();
         let mut draft = Draft::new(&self.registry.ingest, &publish, spooling);
         draft.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors(generation))))])).await.unwrap();
         let version = self.registry.ingest.publish(draft, &mut Default::default()).await?.version;

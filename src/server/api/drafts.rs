@@ -69,7 +69,7 @@ pub async fn put_draft_file(
     } else if body.size_hint().lower() > file.max_size {
         return Err(IngestError::TooLarge(file.max_size).into());
     }
-    let slot = app.spool.slot()?;
+    let slot = app.spool.slot(body.size_hint().exact().filter(|_| options.upload.is_none())).await?;
     let body = frames(body, &app);
     let ingest = app.registry.ingest.clone();
     // In a task of its own, so that part of a file is cleared away when the client goes.
@@ -109,8 +109,7 @@ pub async fn publish_draft(
     let tasks = app.tasks.clone();
     let work = async move {
         let mut stopwatch = Stopwatch::default();
-        let admit = |size| app.spool.admit(Some(size));
-        let published = app.registry.ingest.publish_draft(&at, publish, admit, &mut stopwatch).await?;
+        let published = app.registry.ingest.publish_draft(&at, publish, &app.spool, &mut stopwatch).await?;
         Ok(answer(published, &stopwatch))
     };
     tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)?

@@ -33,6 +33,7 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 pub use body::small_body;
 pub use problem::{Answer, Problem, problem_of};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_http::catch_panic::CatchPanicLayer;
 use utoipa::OpenApi;
@@ -41,6 +42,7 @@ use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use super::hub;
+use crate::memory::Memory;
 use crate::registry::{Registry, Spool};
 
 /// Shared, because axum clones its state in every layer of every request.
@@ -49,6 +51,9 @@ pub type App = Arc<AppState>;
 pub struct AppState {
     pub registry: Registry,
     pub spool: Arc<Spool>,
+    pub memory: Memory,
+    /// Set once the process has been told to stop.
+    pub draining: CancellationToken,
     pub admission: guard::Admission,
     /// How long a client may send nothing.
     pub stall_timeout: Duration,

@@ -149,6 +149,7 @@ fn of_chunks(error: &ChunkError) -> Problem {
         ChunkError::LeaseLost => stated(503, "lease_lost"),
         ChunkError::Newer(_) => stated(500, "internal"),
         ChunkError::Behind => stated(409, "database_behind"),
+        ChunkError::Busy(_) => stated(429, "busy"),
         ChunkError::Full => full(error),
         ChunkError::Bucket(_) => {
             Problem::new(503, "store_unavailable", "the object store is unavailable; try again shortly")

@@ -6,7 +6,9 @@ use axum::body::Body;
 use axum::http::request::Parts;
 use axum::http::{HeaderName, Method, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use bytes::Bytes;
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+use tokio::sync::oneshot;
 
 use super::App;
 use super::problem::{Answer, Problem};
@@ -59,9 +61,33 @@ pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) ->
         let first = bytes.try_next().await?;
         let sent = app.telemetry.downloaded.clone();
         let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
-        body = Body::from_stream(bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")));
+        body = Body::from_stream(one_at_a_time(
+            bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")),
+        ));
     }
     Ok((status, validators, headers, AppendHeaders(content_range), body).into_response())
+}
+
+/// Says that it has been written, by being dropped.
+struct Sent {
+    bytes: Bytes,
+    _written: oneshot::Sender<()>,
+}
+
+impl AsRef<[u8]> for Sent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Takes each frame only when the last has been written. The connection would otherwise buffer frames that the
+/// budget no longer counts.
+fn one_at_a_time<E>(frames: impl Stream<Item = Result<Bytes, E>>) -> impl Stream<Item = Result<Bytes, E>> {
+    frames.flat_map(|frame| {
+        let (sender, written) = oneshot::channel();
+        let frame = frame.map(|bytes| Bytes::from_owner(Sent { bytes, _written: sender }));
+        stream::iter([frame]).chain(stream::once(written).filter_map(|_| std::future::ready(None)))
+    })
 }
 
 /// A single byte range, empty if it cannot be satisfied. Anything else is ignored, as RFC 9110 allows.

@@ -30,6 +30,9 @@ pub async fn healthz() -> Json<Health> {
 /// Check that the database and the object store answer
 #[utoipa::path(get, path = "/readyz", tag = "service", security(()), responses((status = 200, description = "Both do.", body = Health)))]
 pub async fn readyz(State(app): State<App>) -> Answer<Json<Health>> {
+    if app.draining.is_cancelled() {
+        return Err(Problem::new(503, "not_ready", "the server is shutting down"));
+    }
     let late = |_| Problem::new(503, "not_ready", "the database or the object store did not answer in time");
     tokio::time::timeout(Duration::from_secs(3), app.registry.maintain.ready()).await.map_err(late)??;
     Ok(Json(Health { status: "ok" }))
@@ -101,6 +104,6 @@ pub async fn stats(State(app): State<App>, _: NoQuery) -> Answer<Json<Totals>> {
     responses((status = 200, description = "The text format.", body = String, content_type = "text/plain")))]
 pub async fn prometheus(State(app): State<App>) -> Answer<impl IntoResponse> {
     let totals = tokio::time::timeout(Duration::from_secs(3), app.registry.maintain.totals()).await;
-    let text = app.telemetry.render(totals.ok().and_then(Result::ok), app.spool.load());
+    let text = app.telemetry.render(totals.ok().and_then(Result::ok), app.spool.load(), &app.memory);
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.map_err(std::io::Error::other)?))
 }

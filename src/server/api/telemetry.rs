@@ -16,6 +16,7 @@ use tower_http::trace::TraceLayer;
 use tracing::Span;
 
 use super::App;
+use crate::memory::Memory;
 use crate::records::{Totals, random_id};
 
 const REQUEST_ID: &str = "x-request-id";
@@ -116,10 +117,21 @@ impl Telemetry {
     }
 
     /// The registry's gauges are left out when the database does not answer.
-    pub fn render(&self, totals: Option<Totals>, (uploads, spool): (usize, u64)) -> prometheus::Result<String> {
+    pub fn render(
+        &self,
+        totals: Option<Totals>,
+        (uploads, spool): (usize, u64),
+        memory: &Memory,
+    ) -> prometheus::Result<String> {
         let mut gauges = vec![
             ("uploads_in_progress", "Uploads being received or stored.", uploads as i64),
             ("spool_bytes", "Spool space that uploads have reserved.", spool as i64),
+            ("memory_bytes", "What buffers and caches take of --memory.", memory.used() as i64),
+            (
+                "memory_wait_seconds",
+                "How long the oldest work that lacks memory has waited.",
+                memory.longest_wait() as i64,
+            ),
             ("database_up", "Whether the database answered.", totals.is_some().into()),
         ];
         if let Some(totals) = totals {

@@ -196,7 +196,7 @@ pub async fn list_tensors(State(app): State<App>, route: Route, mut query: RawQu
     } else {
         app.registry.export.weights(&version).await?
     };
-    crate::cpu::run(move || {
+    crate::cpu::run_sized(manifest.weight(), move || {
         let group = key.map(|key| manifest.group(&key)).transpose().map_err(ManifestError::from)?;
         let entries = &group.as_ref().unwrap_or(&manifest.weights).entries;
         let wanted = names.wanted(entries.iter().map(|weight| weight.name.as_str()))?;

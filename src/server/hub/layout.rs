@@ -2,13 +2,13 @@
 //! that a library would load as the model is never among them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::json;
 
-use crate::cpu;
-use crate::manifest::{Casting, Download, ManifestError, Selected};
+use crate::manifest::{Casting, Download, ManifestError, Plan, Selected};
 use crate::records::{Digest, FileInfo, Target, Version, split_path};
-use crate::registry::{Error, ExportError, Prepared, Result};
+use crate::registry::{Error, ExportError, Planned, Prepared, Result};
 use crate::server::api::{Answer, App, Problem};
 
 /// What libraries call a model's weights, and what each calls them as safetensors.
@@ -65,18 +65,17 @@ impl<'a> Layout<'a> {
     /// A snapshot fetches all that is listed, so the variant is left out where it can be. Clients ask for a single
     /// file by its name, but take shards from the list.
     pub async fn list(&self) -> Result<Vec<Entry>> {
-        let mut weights = self.weights(&self.stem, None).await?;
-        if weights.len() > 1 {
-            match self.weights(&self.stem, Some(Target::Fp16)).await {
-                Ok(variant) if variant.len() > 1 => weights.extend(variant),
+        let mut entries = self.weight_entries(None).await?;
+        if entries.len() > 1 {
+            match self.weight_entries(Some(Target::Fp16)).await {
+                Ok(variant) if variant.len() > 1 => entries.extend(variant),
                 Ok(_)
                 | Err(Error::Manifest(ManifestError::Cast(_)) | Error::Export(ExportError::OriginalReleased(_))) => {}
                 Err(error) => return Err(error),
             }
         }
-        let weights = weights.into_iter().map(|(path, file)| Entry { path, size: file.plan.len, etag: file.plan.etag });
         let sides = self.sides.iter().map(|file| Entry { path: file.name.clone(), size: file.size, etag: file.sha256 });
-        let mut entries: Vec<Entry> = weights.chain(sides).collect();
+        entries.extend(sides);
         entries.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(entries)
     }
@@ -97,23 +96,25 @@ impl<'a> Layout<'a> {
             ) if variant.is_some() => {
                 Err(Problem::new(404, "no_variant", format!("there is no fp16 variant: {error}")))
             }
-            files => Ok(files?.remove(path)),
+            files => Ok(files.map(|files| files.value.get(path).map(|file| file.part_of(&files)))?),
         }
     }
 
-    async fn weights(&self, stem: &str, variant: Option<Target>) -> Result<BTreeMap<String, Prepared>> {
-        let selected = self
-            .app
-            .registry
-            .export
-            .select(
-                self.version,
-                &Download { casting: Casting { dtype: variant, ..Casting::default() }, ..Download::default() },
-            )
-            .await?;
-        let stem = stem.to_owned();
+    async fn weight_entries(&self, variant: Option<Target>) -> Result<Vec<Entry>> {
+        let entry = |(path, file): (&String, &Prepared)| Entry {
+            path: path.clone(),
+            size: file.plan.len,
+            etag: file.plan.etag,
+        };
+        Ok(self.weights(&self.stem, variant).await?.value.iter().map(entry).collect())
+    }
+
+    async fn weights(&self, stem: &str, variant: Option<Target>) -> Result<Arc<Planned<BTreeMap<String, Prepared>>>> {
+        let download = Download { casting: Casting { dtype: variant, ..Casting::default() }, ..Download::default() };
         let shard_size = self.app.shard_size;
-        cpu::run(move || cut(selected, &stem, variant, shard_size)).await
+        let own_stem = stem.to_owned();
+        let make = move |selected| cut(selected, &own_stem, variant, shard_size);
+        self.app.registry.export.plan(self.version, &download, stem, make).await
     }
 }
 
@@ -138,7 +139,7 @@ fn cut(selected: Selected, stem: &str, variant: Option<Target>, size: u64) -> Re
         files.insert(format!("{folder}{file}"), Prepared::new(shard)?);
     }
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    let index = Prepared::of_bytes(format!("{index:#}\n").into(), "json");
+    let index = Prepared::of_plan(Plan::of_bytes(format!("{index:#}\n").into()), "json");
     files.insert(format!("{stem}.safetensors.index{variant}.json"), index);
     Ok(files)
 }

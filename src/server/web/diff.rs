@@ -56,9 +56,9 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
     let old = resolve(&sides.from).await?;
     let new = resolve(&sides.to).await?;
     let window = Window::new(None, sides.cursor, TENSORS)?;
-    let weights = app.registry.export.weights(&new).await?;
     let diff = app.registry.export.diff(&old, &new, Scope::default()).await?;
-    let (heat, diff) = cpu::run(move || (heat_map(&diff, &weights), diff)).await;
+    let weights = app.registry.export.weights(&new).await?;
+    let (heat, diff) = cpu::run_sized(weights.weight(), move || (heat_map(&diff, &weights), diff)).await;
     let page = window.counted(diff.tensors.iter().skip(window.skip()));
     let pair = [("from", diff.from.as_str()), ("to", diff.to.as_str())];
     let body = html! {

@@ -25,8 +25,8 @@ pub async fn version(
 ) -> Answer<Page> {
     let at = route.at()?;
     let version = app.registry.models.version(&at).await?;
+    let files = files(&version, &*app.registry.export.manifest(version.ids.source).await?);
     let weights = app.registry.export.manifest(version.ids.weights).await?;
-    let source = app.registry.export.manifest(version.ids.source).await?;
     let jobs = jobs(&app, &version).await?;
     let summary = &version.summary;
     let download = format!("/v1{}/download", version_url(&version.at()));
@@ -62,7 +62,7 @@ pub async fn version(
         }
         div.columns {
             section { h2 { "About" } (about(&version)) }
-            section { (metrics(&version)) (files(&version, &source)) }
+            section { (metrics(&version)) (files) }
         }
         @for job in &jobs { (cast(job)) }
         (tensors(&version_url(&at), &weights, listing)?)

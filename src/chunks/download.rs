@@ -1,0 +1,175 @@
+//! Streams a range of a plan, frame by frame.
+//!
+//! A download owns only the frame that it is sending. What it reads ahead belongs to the cache, which may drop it, so a
+//! reader that slows down holds nothing more. Frames are known by their content: whoever needs one first makes it, and
+//! the other readers of a rollout share it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::frames::{FramePlan, Frames};
+use super::reader::{BATCH_BYTES, Reader};
+use super::source::tasks_of;
+use super::{ChunkStore, Result};
+use crate::manifest::Plan;
+use crate::memory::{Held, Memory, Share, Use};
+use crate::records::Digest;
+use crate::tensor::BLOCK;
+
+/// The most that is read ahead: enough to keep the cores busy, or to cover a store's latency too.
+const LOCAL_WINDOW: u64 = 3 * BATCH_BYTES;
+const REMOTE_WINDOW: u64 = 48 * BLOCK;
+/// For how many seconds a frame waits for the other readers of its version.
+const SHARED_FOR: u64 = 5;
+
+/// Locked while it is being made, and empty after a failure.
+type Frame = Mutex<Option<Made>>;
+
+struct Made {
+    bytes: Bytes,
+    _share: Share,
+}
+
+/// A frame that one download has undertaken to make ahead of time.
+struct Claim {
+    place: OwnedMutexGuard<Option<Made>>,
+    share: Share,
+}
+
+/// Each download of a version has the same one.
+struct Audience;
+
+struct Download {
+    memory: Memory,
+    reader: Arc<Reader>,
+    audience: Arc<Audience>,
+    frames: Frames,
+    /// Those that have been started, in order.
+    ahead: VecDeque<(FramePlan, Held)>,
+    /// The bytes to read ahead: about what the last two seconds have taken.
+    window: f64,
+    widest_window: u64,
+    /// The frame that is being sent, and when it was asked for.
+    sending: Option<(Arc<Frame>, Instant)>,
+    sent_bytes: u64,
+}
+
+impl ChunkStore {
+    /// An error ends the stream before any byte that could be wrong. A frame counts against the budget until the next
+    /// is asked for.
+    pub async fn download(&self, plan: Arc<Plan>, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let cache = &self.memory.cache;
+        // While the reader lives so does its plan, whose address is therefore no other's.
+        let key = Digest::of_json(&(Arc::as_ptr(&plan).addr(), &range));
+        let tasks = tasks_of(&plan, range.clone());
+        let reader = cache.once(key, Reader::of_plan(self, plan.clone(), tasks)).await?;
+        let download = Download {
+            memory: self.memory.clone(),
+            audience: cache.get_or(plan.manifest.chunks().next().unwrap_or(plan.etag), Audience),
+            frames: Frames::new(&plan, range, reader.clone()),
+            reader,
+            ahead: VecDeque::new(),
+            window: 0.0,
+            widest_window: if self.bucket.is_remote() { REMOTE_WINDOW } else { LOCAL_WINDOW },
+            sending: None,
+            sent_bytes: 0,
+        };
+        let next = |mut download: Download| async { Ok(download.next().await?.map(|bytes| (bytes, download))) };
+        Ok(stream::try_unfold(download, next).boxed())
+    }
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let asked = Instant::now();
+        let is_first = self.sending.is_none();
+        if let Some((_, last_asked)) = self.sending.take() {
+            let widened = self.window + 2.0 * self.sent_bytes.max(BLOCK / 2) as f64;
+            self.window = (widened * (-(asked - last_asked).as_secs_f64()).exp()).min(self.widest_window as f64);
+            self.read_ahead();
+        }
+        let (plan, _held) = match self.ahead.pop_front() {
+            Some((plan, held)) => (plan, Some(held)),
+            None => match self.frames.next() {
+                Some(plan) => (plan, None),
+                None => return Ok(None),
+            },
+        };
+        let frame = self.memory.cache.get_or(plan.key, Frame::default());
+        let bytes = self.bytes_of(&frame, plan, is_first).await?;
+        if Arc::strong_count(&self.audience) > 1 {
+            self.memory.cache.keep(&frame, SHARED_FOR);
+        }
+        self.sending = Some((frame, asked));
+        self.sent_bytes = bytes.len() as u64;
+        Ok(Some(bytes))
+    }
+
+    async fn bytes_of(&self, frame: &Frame, plan: FramePlan, is_first: bool) -> Result<Bytes> {
+        let mut made = frame.lock().await;
+        if let Some(made) = &*made {
+            return Ok(made.bytes.clone());
+        }
+        let cost = plan.cost;
+        let share = if is_first {
+            self.memory.admit(Use::Batch, cost).await?
+        } else {
+            self.memory.take(Use::Batch, cost).await
+        };
+        let bytes = FramePlan::make(&self.reader, vec![plan]).await?.remove(0);
+        Ok(made.insert(Made::new(bytes, share)).bytes.clone())
+    }
+
+    /// Starts frames until the window is full, a batch of them in each request to the store.
+    fn read_ahead(&mut self) {
+        let window = self.window as u64;
+        let batch_bytes = (window / 2).clamp(BLOCK, BATCH_BYTES);
+        while self.ahead.iter().map(|(plan, _)| plan.weight()).sum::<u64>() + batch_bytes <= window
+            && self.start_batch(batch_bytes)
+        {}
+    }
+
+    /// False if there was no room, or no more frames, for all of it.
+    fn start_batch(&mut self, batch_bytes: u64) -> bool {
+        let mut plans = Vec::new();
+        let mut claims = Vec::new();
+        let mut filled = 0;
+        while filled < batch_bytes
+            && let Some(plan) = self.frames.peek()
+        {
+            let frame = self.memory.cache.get_or(plan.key, Frame::default());
+            if let Some(made) = frame.clone().try_lock_owned().ok().filter(|made| made.is_none()) {
+                let Some(share) = self.memory.spare(Use::Batch, plan.cost) else { break };
+                plans.push(plan.clone());
+                claims.push(Claim { place: made, share });
+            }
+            filled += plan.weight();
+            self.ahead.extend(self.frames.next().map(|plan| (plan, self.memory.cache.hold(frame))));
+        }
+        if !plans.is_empty() {
+            tokio::spawn(make_ahead(self.reader.clone(), plans, claims));
+        }
+        filled >= batch_bytes
+    }
+}
+
+/// A failure is left to whoever needs the frame, who tries again.
+async fn make_ahead(reader: Arc<Reader>, plans: Vec<FramePlan>, claims: Vec<Claim>) {
+    let made = FramePlan::make(&reader, plans).await.unwrap_or_default();
+    for (bytes, Claim { mut place, share }) in made.into_iter().zip(claims) {
+        *place = Some(Made::new(bytes, share));
+    }
+}
+
+impl Made {
+    fn new(bytes: Bytes, mut share: Share) -> Self {
+        share.shrink(FramePlan::footprint(bytes.len() as u64));
+        Self { bytes, _share: share }
+    }
+}

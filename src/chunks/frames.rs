@@ -1,0 +1,114 @@
+//! Cuts a download into frames of about one chunk: the unit that is made, counted, shared and sent.
+
+use std::collections::HashSet;
+use std::iter::Peekable;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Result;
+use super::reader::{BATCH_BYTES, Decoded, Reader, Task};
+use super::source::tasks_of;
+use crate::cpu::Buffer;
+use crate::manifest::{Output, Plan};
+use crate::records::Digest;
+use crate::tensor::BLOCK;
+
+/// An output this large is a frame by itself. Smaller ones are joined.
+const ALONE: u64 = BLOCK / 2;
+const MOST_OUTPUTS: usize = 1024;
+
+/// How to make a frame.
+#[derive(Clone)]
+pub struct FramePlan {
+    /// Equal only for equal bytes.
+    pub key: Digest,
+    len: u64,
+    /// The memory that making it takes.
+    pub cost: u64,
+    tasks: Vec<Task<Output>>,
+}
+
+pub struct Frames {
+    tasks: Peekable<Box<dyn Iterator<Item = Task<Output>> + Send + Sync>>,
+    reader: Arc<Reader>,
+    etag: Digest,
+    position: u64,
+    peeked: Option<FramePlan>,
+}
+
+impl Frames {
+    pub fn new(plan: &Arc<Plan>, range: Range<u64>, reader: Arc<Reader>) -> Self {
+        let position = range.start;
+        let tasks: Box<dyn Iterator<Item = _> + Send + Sync> = Box::new(tasks_of(plan, range));
+        Self { tasks: tasks.peekable(), reader, etag: plan.etag, position, peeked: None }
+    }
+
+    pub fn peek(&mut self) -> Option<&FramePlan> {
+        self.peeked = self.next();
+        self.peeked.as_ref()
+    }
+
+    pub fn next(&mut self) -> Option<FramePlan> {
+        self.peeked.take().or_else(|| self.cut())
+    }
+
+    fn cut(&mut self) -> Option<FramePlan> {
+        let mut tasks = Vec::new();
+        let mut len = 0;
+        let mut chunks = HashSet::new();
+        let mut reading = 0;
+        // Tiny parts of many chunks fill a frame as well.
+        while len < ALONE && reading < 2 * BATCH_BYTES && tasks.len() < MOST_OUTPUTS {
+            let Some(task) = self.tasks.next_if(|(_, output)| tasks.is_empty() || output.len() < ALONE) else { break };
+            len += task.1.len();
+            reading += self.reader.cost(&task.0, &mut chunks);
+            tasks.push(task);
+        }
+        let range = self.position..self.position + len;
+        self.position = range.end;
+        let key = match &tasks[..] {
+            [] => return None,
+            // Other formats and versions that have the same chunk share this frame.
+            [(parts, Output::Values { layout, conversion, trim, .. })] if let Some(chunks) = parts[0].chunks() => {
+                Digest::of_json(&(chunks, conversion.map(|conversion| (layout.dtype(), conversion)), trim))
+            }
+            _ => Digest::of_json(&(self.etag, range)),
+        };
+        Some(FramePlan { key, len, cost: reading + FramePlan::footprint(len), tasks })
+    }
+}
+
+impl FramePlan {
+    /// What it counts for in a window, so that small frames do not add up without end.
+    pub fn weight(&self) -> u64 {
+        self.len.max(BLOCK / 4)
+    }
+
+    /// The memory that a frame of this length takes: from half a chunk on, it lies in a buffer for a whole one.
+    pub fn footprint(len: u64) -> u64 {
+        if len < ALONE { len } else { len.max(BLOCK) }
+    }
+
+    /// Makes some frames in one batch.
+    pub async fn make(reader: &Arc<Reader>, plans: Vec<Self>) -> Result<Vec<Bytes>> {
+        let counts: Vec<usize> = plans.iter().map(|plan| plan.tasks.len()).collect();
+        let cost = plans.iter().map(|plan| plan.cost).sum();
+        let tasks = plans.into_iter().flat_map(|plan| plan.tasks).collect();
+        let render = move |batch: Decoded<Output>| {
+            let mut outputs =
+                batch.map(|task| task.map(|(output, mut values)| output.render(values.pop().unwrap_or_default())));
+            counts.iter().map(|count| outputs.by_ref().take(*count).collect::<Result<_>>().map(joined)).collect()
+        };
+        reader.batch(tasks, cost, render).await
+    }
+}
+
+/// Small pieces are copied, so that a frame never keeps much more than its own bytes alive.
+fn joined(mut pieces: Vec<Bytes>) -> Bytes {
+    match &pieces[..] {
+        [only] if only.len() as u64 >= ALONE => pieces.remove(0),
+        _ => Buffer::joined(&pieces).into(),
+    }
+}
