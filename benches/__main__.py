@@ -20,8 +20,10 @@ from .sections import (
     big,
     collection,
     concurrent,
+    far_store,
     forecast,
     gpt2,
+    load,
     lookups,
     one_tensor,
     ranking,
@@ -45,6 +47,8 @@ SECTIONS = {
         one_tensor,
         collection,
         forecast,
+        far_store,
+        load,
     )
 }
 

@@ -39,6 +39,10 @@ class Bench:
         return self.stack.enter_context(run_mlflow(self.scratch / "mlflow"))
 
     @cached_property
+    def mlflow_on_s3(self) -> FileServer:
+        return self.stack.enter_context(run_mlflow(self.scratch / "mlflow-s3", self.postgres_and_s3[1]))
+
+    @cached_property
     def nginx(self) -> FileServer:
         return self.stack.enter_context(run_nginx())
 

@@ -59,6 +59,10 @@ def peak_mib(pid: int) -> float:
     return int(_field(f"/proc/{pid}/status", "VmHWM").split()[0]) / 1024
 
 
+def resident_mib(pid: int) -> float:
+    return int(_field(f"/proc/{pid}/status", "VmRSS").split()[0]) / 1024
+
+
 def bytes_read(pid: int) -> int:
     return int(_field(f"/proc/{pid}/io", "rchar"))
 

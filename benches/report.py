@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 NAMES = {
@@ -11,6 +11,7 @@ NAMES = {
     "postgres": "Statehouse, Postgres and S3",
     "s3": "S3 server alone",
     "mlflow": "MLflow",
+    "mlflow_s3": "MLflow on S3",
     "nginx": "nginx",
     "pytorch": "PyTorch script",
     "zipnn": "ZipNN",
@@ -29,7 +30,8 @@ class Figures(dict[str, float]):
 
 @dataclass
 class Target:
-    """A figure, or its ratio to another. A key without a dot is that of the back end in question."""
+    """A figure, or its ratio to another. A key without a dot is that of the back end in question, and
+    `peer` is the MLflow that has the same kind of store."""
 
     title: str
     sign: str
@@ -37,20 +39,27 @@ class Target:
     unit: str
     key: str
     over: str | None = None
+    s3_limit: float | None = None
+
+    def goal(self) -> str:
+        on_s3 = f"; on S3, {self.s3_limit:g}{self.unit}" if self.s3_limit else ""
+        return f"{self.sign} {self.limit:g}{self.unit}{on_s3}"
 
     def cell(self, figures: Figures, backend: str) -> str:
         def get(key: str) -> float:
+            key = key.replace("peer.", "mlflow." if backend == "embedded" else "mlflow_s3.")
             return figures[key if "." in key else f"{backend}.{key}"]
 
         with contextlib.suppress(KeyError):
             value = get(self.key) / (get(self.over) if self.over else 1)
             text = number(value) + self.unit
-            return text if HOLDS[self.sign](value, self.limit) else f"**{text}, missed**"
+            limit = self.s3_limit if self.s3_limit and backend == "postgres" else self.limit
+            return text if HOLDS[self.sign](value, limit) else f"**{text}, missed**"
         return "not measured"
 
 
-def _faster(title: str, limit: float, peer: str, key: str) -> Target:
-    return Target(title, "≥", limit, "×", f"{peer}.{key}", key)
+def _faster(title: str, limit: float, peer: str, key: str, s3_limit: float | None = None) -> Target:
+    return Target(title, "≥", limit, "×", f"{peer}.{key}", key, s3_limit)
 
 
 def _growth(title: str, limit: float, key: str, small: int) -> Target:
@@ -63,12 +72,12 @@ TARGETS = [
     Target("Training run of eight checkpoints, the same", "≤", 0.78, "", "run_ratio"),
     Target("GPT-2 alone, the same", "≤", 0.845, "", "gpt2_ratio"),
     Target("GPT-2 with a new last block adds", "≤", 30, " MB", "lastblock_mb"),
-    _faster("Publish GPT-2, speed over MLflow's", 1.5, "mlflow", "gpt2_upload_s"),
-    _faster("Download GPT-2, speed over MLflow's", 5, "mlflow", "gpt2_download_s"),
+    _faster("Publish GPT-2, speed over MLflow's", 2.5, "peer", "gpt2_upload_s", 1),
+    _faster("Download GPT-2, speed over MLflow's", 10, "peer", "gpt2_download_s", 5),
     Target("Download GPT-2, time over nginx's", "≤", 2.5, "×", "gpt2_download_s", "nginx.gpt2_download_s"),
     Target("Download it as fp16, time over the original's", "≤", 1.25, "×", "gpt2_fp16_download_s", "gpt2_download_s"),
-    _faster("Publish the DistilBERT child, speed over MLflow's", 1, "mlflow", "distilbert_upload_s"),
-    _faster("Download the DistilBERT child, speed over MLflow's", 1, "mlflow", "distilbert_download_s"),
+    _faster("Publish the DistilBERT child, speed over MLflow's", 1, "peer", "distilbert_upload_s"),
+    _faster("Download the DistilBERT child, speed over MLflow's", 1, "peer", "distilbert_download_s"),
     Target("Download the run's deepest delta, time over its first", "≤", 5, "×", "run_deepest_s", "run_first_s"),
     Target("Version lookups, rate over MLflow's", "≥", 50, "×", "lookups_per_s", "mlflow.lookups_per_s"),
     _faster("Stored fp16 cast of GPT-2, speed over the script's work", 1, "pytorch", "cast_s"),
@@ -97,6 +106,27 @@ TARGETS = [
     Target("Peak memory under eight publishes at once", "<", 512, " MiB", "eight_peak_mib"),
     Target("Cores that the server keeps busy in a publish", "≥", 1.25, "", "publish_cores"),
     Target("Slowest health check during a publish", "<", 100, " ms", "healthz_worst_ms"),
+    Target("Publish at 50 ms a request, time over that without", "≤", 1.5, "×", "far_upload_s", "near_upload_s"),
+    Target("Download at 50 ms a request, the same", "≤", 1.5, "×", "far_download_s", "near_download_s"),
+    Target("Times that 32 readers fetch a version's bytes", "<", 2, "", "rollout_worst_fetches"),
+]
+
+LOADS = {
+    "slow_200_rollout": "200 readers at 64 KiB/s",
+    "slow_200_apart": "The same, each at its own offset",
+    "slow_1000_rollout": "1,000 readers at 64 KiB/s",
+    "slow_1000_apart": "The same, each at its own offset",
+    "diffs": "32 identical cold diffs of 24 MiB versions",
+    "casts": "32 fp16 downloads of a delta",
+    "heads": "12 cold `HEAD`s of 500,000 tensors",
+    "gzip": "Two gzip uploads",
+    "idle_upload": "A publish beside one that states the whole disk",
+}
+UNDER_LOAD = [
+    Target("Peak, MiB", "<", 512, "", "peak_mib"),
+    Target("Ten seconds later, MiB", "<", 256, "", "after_mib"),
+    Target("Slowest 1 KB download, ms", "<", 1000, "", "small_worst_ms"),
+    Target("Failed `/readyz`", "<", 1, "", "unready"),
 ]
 
 ABSOLUTE = {
@@ -127,19 +157,32 @@ ABSOLUTE = {
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    return f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:#.3g}".rstrip(".")
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
+def _load_table(figures: Figures) -> str:
+    """Each cell has the embedded figure, and then that on Postgres and S3."""
+    rows = []
+    for load, title in LOADS.items():
+        backends = [backend for backend in ("embedded", "postgres") if f"{backend}.{load}_peak_mib" in figures]
+        targets = [replace(target, key=f"{load}_{target.key}") for target in UNDER_LOAD]
+        cells = [[target.cell(figures, backend) for backend in backends] for target in targets]
+        served = [f"{figures[key]:,.0f}" for backend in backends if (key := f"{backend}.{load}_served") in figures]
+        rows.append([title, *map(" / ".join, [*cells, served])])
+    return _markdown(["", *(f"{target.title} ({target.goal()})" for target in UNDER_LOAD), "Served at full rate"], rows)
+
+
 def table(figures: Figures) -> str:
     backends = ("embedded", "postgres")
-    targets = [[t.title, f"{t.sign} {t.limit:g}{t.unit}", *(t.cell(figures, b) for b in backends)] for t in TARGETS]
+    targets = [[t.title, t.goal(), *(t.cell(figures, b) for b in backends)] for t in TARGETS]
     absolute = [
         [title, *(number(figures[f"{who}.{key}"]) if f"{who}.{key}" in figures else "" for who in NAMES)]
         for key, title in ABSOLUTE.items()
     ]
     against = _markdown(["", "Target", "Embedded", "Postgres and S3"], targets)
-    return against + "\n" + _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
+    behind = _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
+    return "\n".join([against, behind, _load_table(figures)])

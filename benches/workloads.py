@@ -1,5 +1,6 @@
 """The files that the benchmark publishes, each built on first use."""
 
+import gzip
 import json
 import shutil
 import sysconfig
@@ -71,6 +72,15 @@ class Workloads:
             torch.save({"epoch": 2, "model_state_dict": state, "val_loss": 3.3}, files[1])
 
         return self._files(["gpt2_ddp.pt", "gpt2_ddp_lastblock.pt"], build)
+
+    def gzipped(self) -> list[Path]:
+        """The GPT-2 pair, compressed."""
+
+        def build(files: list[Path]) -> None:
+            for source, file in zip(self.gpt2(), files, strict=True):
+                file.write_bytes(gzip.compress(source.read_bytes(), 1))
+
+        return self._files(["gpt2_ddp.pt.gz", "gpt2_ddp_lastblock.pt.gz"], build)
 
     def training_run(self) -> list[Path]:
         """Eight checkpoints with AdamW state, 25 steps apart, of a small GPT-2 that learns the bytes of Python code."""

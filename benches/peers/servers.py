@@ -10,6 +10,7 @@ from pathlib import Path
 
 import requests
 from support.process import Process, free_ports, wait_until
+from support.services import BUCKET, S3
 
 
 @dataclass
@@ -32,17 +33,21 @@ def _answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def run_mlflow(home: Path) -> Iterator[FileServer]:
+def run_mlflow(home: Path, s3: S3 | None = None) -> Iterator[FileServer]:
+    """Its artifacts go to a local folder, or to the S3 server."""
     home.mkdir(exist_ok=True)
     (port,) = free_ports(1)
     options = f"--host 127.0.0.1 --port {port} --workers 2 --backend-store-uri sqlite:///mlflow.db"
-    command = [sys.executable, "-m", "mlflow", "server", *options.split(), "--artifacts-destination", home / "files"]
+    destination = f"s3://{BUCKET}/mlflow" if s3 else home / "files"
+    command = [sys.executable, "-m", "mlflow", "server", *options.split(), "--artifacts-destination", destination]
     env = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",
         # Its idle job runners would take CPU time from everyone's measurements.
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
+    if s3:
+        env |= s3.env | {"MLFLOW_S3_ENDPOINT_URL": s3.endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
     process = Process(command, home / "mlflow", cwd=home, env=os.environ | env)
     try:
         wait_until(lambda: process.log.count("Application startup complete") >= 2, "both MLflow workers", timeout=300)

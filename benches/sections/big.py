@@ -1,11 +1,13 @@
 """512 MiB against 5 GiB: time, memory, a cast job's memory, and the bytes read for one small tensor."""
 
+import contextlib
 import itertools
 from pathlib import Path
 
+from support.proxy import Proxy
+
 from .. import measure, verify
 from ..bench import Bench
-from ..counter import count_replies
 from ..registry import Registry
 from ..workloads import SMALL_TENSOR, SMALL_TENSOR_BYTES
 
@@ -23,10 +25,10 @@ def _read_for_small_tensor(bench: Bench, registry: Registry, file: Path) -> int:
     if not registry.deployment.store:
         registry.restart()
         return fetch()
-    with count_replies(registry.deployment.store.endpoint) as counter:
-        registry.restart({"AWS_ENDPOINT": counter.url})
-        counter.replies.clear()
-        return fetch() + sum(counter.replies)
+    with contextlib.closing(Proxy(registry.deployment.store.port)) as proxy:
+        registry.restart({"AWS_ENDPOINT": proxy.url})
+        before = proxy.down.carried
+        return fetch() + proxy.down.carried - before
 
 
 def _examine(bench: Bench, backend: str, registry: Registry, mib: int, file: Path) -> None:

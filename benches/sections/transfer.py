@@ -41,6 +41,8 @@ def _statehouse(bench: Bench, backend: str, name: str, file: Path, base: Path | 
 def run(bench: Bench) -> None:
     base, child = bench.workloads.pair("distilbert")
     peers = {"mlflow": bench.mlflow, "nginx": bench.nginx}
+    if "postgres" in bench.backends:
+        peers["mlflow_s3"] = bench.mlflow_on_s3
     for index in range(bench.repeat):
         for name, file, parent in (("gpt2", bench.workloads.gpt2()[0], None), ("distilbert", child, base)):
             for backend in bench.backends:

@@ -1,7 +1,8 @@
 //! Chunks, and the references to them. Foreign keys decide what is alive; no counter or clock can free data in use.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
+use indexmap::IndexMap;
 use sqlx::FromRow;
 
 use super::sql::{BATCH, Sql, sql};
@@ -113,8 +114,8 @@ impl Conn {
     }
 
     /// Where those of the chunks that are stored lie, and all their bases.
-    pub async fn locate(&mut self, mut hashes: Vec<Digest>) -> Result<HashMap<Digest, Location>> {
-        let mut found = HashMap::new();
+    pub async fn locate(&mut self, mut hashes: Vec<Digest>) -> Result<IndexMap<Digest, Location>> {
+        let mut found = IndexMap::with_capacity(hashes.len());
         while !hashes.is_empty() {
             hashes.sort_unstable();
             hashes.dedup();

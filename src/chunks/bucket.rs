@@ -20,12 +20,14 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use url::Url;
 
 use super::transport::{Connector, retries};
 use crate::catalog::{ObjectKey, StoredObject};
 use crate::cpu::{self, Buffer};
+use crate::memory::TINY;
 
 const INSTANCE: &str = "instance";
 
@@ -36,6 +38,9 @@ pub struct Bucket {
     folder: Option<PathBuf>,
     /// The instance id that it was first seen with.
     id: Arc<OnceLock<String>>,
+    /// Large reads and writes of a local store each take one, which leaves blocking threads for the small ones.
+    reads: Arc<Semaphore>,
+    writes: Arc<Semaphore>,
 }
 
 /// Refuses a write that would leave a disk so full that the database could not even record a deletion.
@@ -63,7 +68,8 @@ fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
 
 impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
-        Self { objects, folder: None, id: Arc::default() }
+        let turns = || Arc::new(Semaphore::new(cpu::threads() + 2));
+        Self { objects, folder: None, id: Arc::default(), reads: turns(), writes: turns() }
     }
 
     pub fn local(folder: &std::path::Path) -> anyhow::Result<Self> {
@@ -131,8 +137,14 @@ impl Bucket {
         self.folder.iter().try_for_each(|folder| ensure_room(folder, bytes)).map_err(local_error)
     }
 
+    async fn turn<'a>(&self, turns: &'a Semaphore, bytes: u64) -> Option<SemaphorePermit<'a>> {
+        if self.is_remote() || bytes <= TINY { None } else { turns.acquire().await.ok() }
+    }
+
     pub async fn put(&self, key: &ObjectKey, bytes: impl IntoIterator<Item = Bytes>) -> Result<()> {
-        self.objects.put(&Self::path(key), PutPayload::from_iter(bytes)).await.map(drop)
+        let payload = PutPayload::from_iter(bytes);
+        let _turn = self.turn(&self.writes, payload.content_length() as u64).await;
+        self.objects.put(&Self::path(key), payload).await.map(drop)
     }
 
     pub async fn get_whole(&self, key: &ObjectKey) -> Result<Option<Bytes>> {
@@ -152,6 +164,7 @@ impl Bucket {
     pub async fn get(&self, key: &ObjectKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
         let path = Self::path(key);
         let span = ranges[0].start..ranges[ranges.len() - 1].end;
+        let _turn = self.turn(&self.reads, span.end - span.start).await;
         let read = || self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone())));
         let found = match self.unless_absent(&path, read).await {
             Err(_) if self.ends_before(&path, span.start).await => None,

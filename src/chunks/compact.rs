@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
+use indexmap::IndexMap;
 
 use super::fetch::Fetched;
 use super::lease::retry;
@@ -24,7 +25,7 @@ const MOST_DELTAS: usize = 4;
 
 /// Some chunks, and what depends on them.
 struct Family {
-    locations: HashMap<Digest, Location>,
+    locations: IndexMap<Digest, Location>,
     deltas: HashMap<Digest, Vec<Location>>,
     unreferenced: HashSet<Digest>,
 }

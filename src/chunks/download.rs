@@ -23,7 +23,7 @@ use crate::records::Digest;
 use crate::tensor::BLOCK;
 
 /// The most that is read ahead: enough to keep the cores busy, or to cover a store's latency too.
-const LOCAL_WINDOW: u64 = 3 * BATCH_BYTES;
+const LOCAL_WINDOW: u64 = 24 * BLOCK;
 const REMOTE_WINDOW: u64 = 48 * BLOCK;
 /// For how many seconds a frame waits for the other readers of its version.
 const SHARED_FOR: u64 = 5;

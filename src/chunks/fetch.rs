@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use indexmap::IndexMap;
 
 use super::reader::BATCH_BYTES;
 use super::{ChunkError, ChunkStore, Result};
@@ -17,7 +18,7 @@ use crate::records::Digest;
 /// Chunks this close in a pack are fetched in one request.
 const GAP: u64 = 16 << 10;
 
-pub(super) type Locations = Arc<HashMap<Digest, Location>>;
+pub(super) type Locations = Arc<IndexMap<Digest, Location>>;
 
 /// Encoded chunks with their bases. Those that the store has lost are absent or short.
 #[derive(Default)]

@@ -18,6 +18,8 @@ use crate::tensor::BLOCK;
 /// An output this large is a frame by itself. Smaller ones are joined.
 const ALONE: u64 = BLOCK / 2;
 const MOST_OUTPUTS: usize = 1024;
+/// The memory of a task itself.
+const TASK_BYTES: u64 = 512;
 
 /// How to make a frame.
 #[derive(Clone)]
@@ -63,7 +65,7 @@ impl Frames {
         while len < ALONE && reading < 2 * BATCH_BYTES && tasks.len() < MOST_OUTPUTS {
             let Some(task) = self.tasks.next_if(|(_, output)| tasks.is_empty() || output.len() < ALONE) else { break };
             len += task.1.len();
-            reading += self.reader.cost(&task.0, &mut chunks);
+            reading += TASK_BYTES + self.reader.cost(&task.0, &mut chunks);
             tasks.push(task);
         }
         let range = self.position..self.position + len;
@@ -81,9 +83,9 @@ impl Frames {
 }
 
 impl FramePlan {
-    /// What it counts for in a window, so that small frames do not add up without end.
+    /// What it counts for in a window, so that small frames, and those of many tasks, do not add up without end.
     pub fn weight(&self) -> u64 {
-        self.len.max(BLOCK / 4)
+        self.len.max(BLOCK / 4).max(4 * TASK_BYTES * self.tasks.len() as u64)
     }
 
     /// The memory that a frame of this length takes: from half a chunk on, it lies in a buffer for a whole one.

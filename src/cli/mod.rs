@@ -116,7 +116,7 @@ pub fn main() -> ExitCode {
     });
     // Each blocking thread keeps freed buffers of its own, so their number shows in the memory that is held.
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads((4 * crate::cpu::threads()).max(8))
+        .max_blocking_threads(4 * crate::cpu::threads() + 4)
         .enable_all()
         .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {

@@ -79,7 +79,7 @@ pub struct Work {
     /// How long a shutdown waits for work in progress
     #[arg(long, env = "STATEHOUSE_SHUTDOWN_TIMEOUT", default_value = "5m", value_parser = duration)]
     shutdown_timeout: Duration,
-    /// The budget for buffers and caches [default: 256MiB, and 32MiB for each thread]
+    /// The budget for buffers and caches [default: 224MiB, and 32MiB for each thread]
     #[arg(long, env = "STATEHOUSE_MEMORY", value_parser = size)]
     memory: Option<u64>,
     /// Where to cast: auto, cpu or cuda:N

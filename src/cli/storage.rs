@@ -36,7 +36,7 @@ pub struct Storage {
 }
 
 pub fn default_memory() -> u64 {
-    (256 + 32 * cpu::threads() as u64) << 20
+    (224 + 32 * cpu::threads() as u64) << 20
 }
 
 impl Storage {

@@ -61,7 +61,11 @@ pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Re
     if out.is_empty() || out.len() > plain.len() {
         out = [&[RAW], plain].concat();
     }
-    if *decode(&out, plain.len(), base)? != *plain {
+    let comes_back = match &out[..] {
+        [PLANES, rest @ ..] => planes::decodes_to(rest, plain)?,
+        _ => *decode(&out, plain.len(), base)? == *plain,
+    };
+    if !comes_back {
         return Err(invalid());
     }
     Ok(Encoded { is_delta: out[0] == DELTA, bytes: out.into() })
@@ -118,6 +122,18 @@ mod tests {
                     prop_assert!(decode(broken, plain.len(), base).map_or(true, |bytes| bytes.len() == plain.len()));
                 }
             }
+        }
+    }
+
+    #[test]
+    fn the_proof_of_an_encoding_notices_any_tile_that_differs() {
+        let plain = weights(1, 5000, 0.0);
+        let encoded = encode(&plain, Some(Dtype::F32), None).unwrap().bytes;
+        assert_eq!(encoded[0], PLANES);
+        for at in [0, 8191, 8192, plain.len() - 1] {
+            let mut other = plain.clone();
+            other[at] ^= 1;
+            assert!(!planes::decodes_to(&encoded[1..], &other).unwrap());
         }
     }
 

@@ -23,6 +23,7 @@ use crate::tensor::Dtype;
 const RAW_FROM: f64 = 7.75;
 /// Below this many bytes, a code tree gains nothing in speed and its description costs more than zstd's.
 const TREE_FROM: usize = 16 << 10;
+const TILE: usize = 8 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Effort {
@@ -188,18 +189,34 @@ pub fn encode(plain: &[u8], element: Dtype, out: &mut Vec<u8>) -> io::Result<()>
 }
 
 pub fn decode(encoded: &[u8], plain: &mut [u8]) -> io::Result<()> {
+    with_planes(encoded, plain.len(), |planes, rotation| merge(planes, rotation, plain))
+}
+
+/// Whether it decodes to these bytes. Each tile is compared while it is in the nearest cache, and none is kept.
+pub fn decodes_to(encoded: &[u8], plain: &[u8]) -> io::Result<bool> {
+    with_planes(encoded, plain.len(), |planes, rotation| {
+        let mut decoded = [0; TILE];
+        plain.chunks(TILE).enumerate().all(|(index, tile)| {
+            let start = index * TILE / planes.len();
+            let parts: Vec<&[u8]> = planes.iter().map(|plane| &plane[start..][..tile.len() / planes.len()]).collect();
+            merge(&parts, rotation, &mut decoded[..tile.len()]);
+            decoded[..tile.len()] == *tile
+        })
+    })
+}
+
+/// Gives `take` the planes of `len` plain bytes, and their rotation.
+fn with_planes<T>(encoded: &[u8], len: usize, take: impl FnOnce(&[&[u8]], u32) -> T) -> io::Result<T> {
     let [width @ (1 | 2 | 4 | 8), rotation @ (0 | 1), rest @ ..] = encoded else { return Err(invalid()) };
     let width = usize::from(*width);
-    if plain.is_empty() || !plain.len().is_multiple_of(width) {
+    if len == 0 || !len.is_multiple_of(width) {
         return Err(invalid());
     }
     PLANES.with_borrow_mut(|scratch| {
-        scratch.resize(scratch.len().max(plain.len()), 0);
+        scratch.resize(scratch.len().max(len), 0);
         let mut rest = rest;
-        let planes =
-            scratch.chunks_mut(plain.len() / width).take(width).map(|scratch| read_section(&mut rest, scratch));
-        merge(&planes.collect::<io::Result<Vec<_>>>()?, (*rotation).into(), plain);
-        Ok(())
+        let planes = scratch.chunks_mut(len / width).take(width).map(|scratch| read_section(&mut rest, scratch));
+        Ok(take(&planes.collect::<io::Result<Vec<_>>>()?, (*rotation).into()))
     })
 }
 

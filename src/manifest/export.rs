@@ -27,7 +27,7 @@ pub struct Selected {
 }
 
 /// Roughly the memory that selecting and planning take for each name.
-const NAME_BYTES: u64 = 320;
+const NAME_BYTES: u64 = 280;
 
 impl Selected {
     /// Roughly the memory that selecting and planning a download will take.
@@ -53,7 +53,9 @@ impl Selected {
         let modules = if download.needs_modules() { weights.modules.clone() } else { Default::default() };
         let mut contents = Contents { metadata: manifest.metadata.clone(), modules, ..Contents::default() };
         contents.metadata.entry("format".into()).or_insert("pt".into());
-        let mut first_names = IndexMap::<u32, &str>::new();
+        let count = wanted.iter().filter(|wanted| **wanted).count();
+        contents.names.reserve(count);
+        let mut first_names = IndexMap::<u32, &str>::with_capacity(count);
         for (weight, _) in weights.entries.iter().zip(wanted).filter(|(_, wanted)| *wanted) {
             let name = weight.name.clone();
             match weight.item {
@@ -101,13 +103,9 @@ impl Selected {
     }
 
     pub fn plan(&self) -> Result<Arc<Plan>> {
-        let identities: Vec<Digest> = self
-            .sources
-            .iter()
-            .map(|&(id, conversion)| self.manifest.tensors[id as usize].identity(conversion))
-            .collect();
-        let etag = Digest::of_json(&(write::VERSION, self.format, &self.contents, Digest::of_digests(&identities)));
-        drop(identities);
+        let identities =
+            self.sources.iter().map(|&(id, conversion)| self.manifest.tensors[id as usize].identity(conversion));
+        let etag = Digest::of_json(&(write::VERSION, self.format, &self.contents, Digest::of_digests(identities)));
         let spans = self.format.lay_out(&self.contents)?.into_iter().map(|segment| match segment {
             Segment::Literal(bytes) => Span::Literal(bytes.into()),
             Segment::Tensor(index) => self.span(index),

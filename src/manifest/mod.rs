@@ -107,7 +107,7 @@ impl Tensor {
 
 /// Roughly the memory of a manifest with so many rows. Names are those of weights and of entries.
 fn weight_of(storages: usize, chunks: usize, tensors: usize, names: usize) -> u64 {
-    (1024 + 32 * (storages + chunks) + 232 * tensors + 96 * names) as u64
+    (1024 + 32 * (storages + chunks) + 232 * tensors + 80 * names) as u64
 }
 
 impl Manifest {

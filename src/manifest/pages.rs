@@ -15,10 +15,10 @@ use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Item, Manifest, Storage, Tensor, Weight, Weights, weight_of};
+use super::{File, Item, Manifest, Storage, Tensor, Weight, Weights, weight_of};
 use crate::codec::{compress_json, decompress_json};
 use crate::cpu;
-use crate::normalize::Naming;
+use crate::normalize::{Naming, Path};
 use crate::records::Digest;
 
 const FORMAT: u32 = 2;
@@ -169,15 +169,40 @@ impl Root {
     }
 }
 
+trait Row: DeserializeOwned + Send + 'static {
+    /// Frees the room that parsing has left in its lists. Most have one item, and there may be a million of them.
+    fn compact(self) -> Self {
+        self
+    }
+}
+
+impl Row for Tensor {
+    fn compact(self) -> Self {
+        Self { layout: self.layout.clone(), ..self }
+    }
+}
+
+impl<T: DeserializeOwned + Send + 'static> Row for (Path, T) {
+    fn compact(self) -> Self {
+        (self.0.to_vec(), self.1)
+    }
+}
+
+impl Row for (usize, Weight) {}
+impl Row for (String, serde_json::Value) {}
+impl Row for StorageRow {}
+impl Row for Digest {}
+impl Row for File {}
+
 /// All the rows of some pages.
 async fn rows<T, E>(pages: &[Digest], read: ReadPages<'_, E>) -> Result<Vec<T>, E>
 where
-    T: DeserializeOwned + Send + 'static,
+    T: Row,
     E: From<PageError>,
 {
     let parse = |pages: Vec<Bytes>| {
         let parsed: io::Result<Vec<Vec<T>>> = pages.iter().map(|page| decompress_json(page)).collect();
-        parsed.map(|pages| Vec::from_iter(pages.into_iter().flatten())).map_err(|_| PageError::Invalid)
+        parsed.map(|pages| Vec::from_iter(pages.into_iter().flatten().map(T::compact))).map_err(|_| PageError::Invalid)
     };
     let load = |group: Vec<Digest>| async move {
         let pages = read(group).await?;
@@ -196,7 +221,7 @@ where
 /// The rows that have these numbers, in order.
 async fn numbered<T, E>(pages: &[Digest], numbers: &BTreeSet<usize>, read: ReadPages<'_, E>) -> Result<Vec<T>, E>
 where
-    T: DeserializeOwned + Send + 'static,
+    T: Row,
     E: From<PageError>,
 {
     let needed: BTreeSet<usize> = numbers.iter().map(|number| number / ROWS).collect();
@@ -292,9 +317,11 @@ impl Index {
     ) -> Manifest {
         weights.sort_unstable_by_key(|(place, _)| *place);
         let entries = weights.into_iter().map(|(_, weight)| weight).collect();
-        let mut chunks = chunks.into_iter();
-        let storage =
-            |row: StorageRow| Storage { len: row.len, chunks: chunks.by_ref().take(row.end - row.first).collect() };
+        let mut rest = &chunks[..];
+        let storage = |row: StorageRow| {
+            let own = rest.split_off(..row.end - row.first).unwrap_or_default();
+            Storage { len: row.len, chunks: own.to_vec() }
+        };
         Manifest {
             storages: storages.into_iter().map(storage).collect(),
             tensors,

@@ -1,9 +1,11 @@
 //! A 256-bit hash, written as hex.
 
+use std::borrow::Borrow;
 use std::fmt;
-use std::io::BufWriter;
+use std::io::{self, BufWriter, Write};
 use std::str::FromStr;
 
+use blake3::Hasher;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
@@ -17,14 +19,20 @@ impl Digest {
     }
 
     /// The BLAKE3 of some digests, one after another.
-    pub fn of_digests<'a>(parts: impl IntoIterator<Item = &'a Digest>) -> Self {
-        Self::of(&parts.into_iter().flat_map(|part| part.0).collect::<Vec<u8>>())
+    pub fn of_digests(parts: impl IntoIterator<Item = impl Borrow<Digest>>) -> Self {
+        Self::of_written(|out| parts.into_iter().try_for_each(|part| out.write_all(&part.borrow().0)))
     }
 
     /// The BLAKE3 of a value's JSON.
     pub fn of_json(value: &impl Serialize) -> Self {
-        let mut hasher = blake3::Hasher::new();
-        serde_json::to_writer(BufWriter::new(&mut hasher), value).expect("plain data serializes");
+        Self::of_written(|out| Ok(serde_json::to_writer(out, value)?))
+    }
+
+    fn of_written(write: impl FnOnce(&mut BufWriter<&mut Hasher>) -> io::Result<()>) -> Self {
+        let mut hasher = Hasher::new();
+        let mut out = BufWriter::new(&mut hasher);
+        write(&mut out).and_then(|()| out.flush()).expect("plain data serializes");
+        drop(out);
         Self(hasher.finalize().into())
     }
 }

@@ -12,6 +12,8 @@ pub fn lay_out(contents: &Contents) -> Result<Vec<Segment>, WriteError> {
     let mut names: Vec<&(String, usize)> = contents.names.iter().collect();
     names.sort_by_key(|(_, index)| std::cmp::Reverse(contents.tensors[*index].dtype.size()));
     let mut header = vec![0; 8];
+    // Growing would hold a large header twice.
+    header.reserve(names.iter().map(|(name, _)| name.len() + 96).sum());
     let mut append = |text: std::fmt::Arguments| header.write_fmt(text).expect("a vector takes any write");
     append(format_args!("{{\"__metadata__\":{}", json!(contents.metadata)));
     let mut position = 0;

@@ -74,7 +74,7 @@ impl Spool {
 
     async fn slot_with(&self, bytes: u64) -> Result<Slot> {
         let permit = self.slots.clone().try_acquire_owned().map_err(|_| IngestError::Busy)?;
-        Ok(Slot { _permit: permit, _share: self.memory.admit(Use::Upload, bytes).await? })
+        Ok(Slot { _permit: permit, _share: self.memory.take(Use::Upload, bytes).await })
     }
 
     /// Admits a body, refusing at once one whose stated size cannot fit.
