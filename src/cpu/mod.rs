@@ -52,7 +52,12 @@ pub async fn run_sized<T: Send + 'static>(bytes: u64, work: impl FnOnce() -> T +
     } else if bytes <= LONG {
         run(work).await
     } else {
-        run_apart(work).await
+        let trimmed = move || {
+            // What an earlier stage of the same work has freed would otherwise add to the peak.
+            mimalloc::collect(bytes > 8 * LONG);
+            work()
+        };
+        run_apart(trimmed).await
     }
 }
 
