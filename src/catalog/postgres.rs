@@ -108,12 +108,16 @@ fn explain_connection(error: sqlx::Error, tightened: Option<String>) -> anyhow::
         ),
         _ if is_tls_failure(&error) => anyhow!("{error}; check `sslmode` and `sslrootcert`"),
         (sqlx::Error::PoolTimedOut, _) => {
-            anyhow!("it did not answer, or had no connection to spare, within {} s", CONNECT_TIMEOUT.as_secs())
+            anyhow!(
+                "it did not answer within {} s, or had no connection to spare; behind PgBouncer, check `pool_size`",
+                CONNECT_TIMEOUT.as_secs()
+            )
         }
         _ if error.to_string().contains("unsupported startup parameter") => anyhow!(
             "{error}; PgBouncer passes on no `options`, so remove them, and set them with `ALTER ROLE … SET` instead"
         ),
-        _ => error.into(),
+        (sqlx::Error::Database(refusal), _) => anyhow!("{}", refusal.message()),
+        _ => anyhow!("{error}"),
     }
 }
 
@@ -127,6 +131,7 @@ fn explain_migration(error: MigrateError) -> anyhow::Error {
                 "{cause}; the role must own the registry's tables, so `GRANT USAGE, CREATE` on the first schema of its `search_path`"
             )
         }
+        MigrateError::Execute(sqlx::Error::PoolTimedOut) => explain_connection(sqlx::Error::PoolTimedOut, None),
         _ => super::error::explain_migration(error),
     }
 }

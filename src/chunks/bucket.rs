@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
@@ -19,7 +19,9 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result};
+use object_store::{
+    ClientConfigKey, Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result,
+};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use url::Url;
@@ -93,8 +95,20 @@ impl Bucket {
             "s3" => {
                 let builder = AmazonS3Builder::from_env();
                 let found = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_some();
+                let setting = |key| builder.get_config_value(&key).unwrap_or_default();
+                ensure!(
+                    !setting(AmazonS3ConfigKey::Endpoint).starts_with("http://")
+                        || setting(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp)) != "false",
+                    "AWS_ENDPOINT has no TLS; set AWS_ALLOW_HTTP=true if that is meant"
+                );
                 require(found, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
+                Box::new(
+                    builder
+                        .with_url(url.as_str())
+                        .with_retry(retries(store_wait))
+                        .with_http_connector(connector)
+                        .build()?,
+                )
             }
             "gs" => {
                 let builder = GoogleCloudStorageBuilder::from_env();
@@ -104,7 +118,13 @@ impl Bucket {
                     GoogleConfigKey::ApplicationCredentials,
                 ];
                 require(keys.iter().any(|key| builder.get_config_value(key).is_some()), "GOOGLE_SERVICE_ACCOUNT")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
+                Box::new(
+                    builder
+                        .with_url(url.as_str())
+                        .with_retry(retries(store_wait))
+                        .with_http_connector(connector)
+                        .build()?,
+                )
             }
             "az" => {
                 let builder = MicrosoftAzureBuilder::from_env();
@@ -116,7 +136,13 @@ impl Bucket {
                 ];
                 let found = keys.iter().any(|key| builder.get_config_value(key).is_some());
                 require(found, "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY")?;
-                Box::new(builder.with_url(url.as_str()).with_retry(retries()).with_http_connector(connector).build()?)
+                Box::new(
+                    builder
+                        .with_url(url.as_str())
+                        .with_retry(retries(store_wait))
+                        .with_http_connector(connector)
+                        .build()?,
+                )
             }
             other => bail!("`{other}://` is not a kind of store; use s3://, gs://, az:// or file://"),
         };

@@ -64,6 +64,7 @@ impl ChunkStore {
     /// An error ends the stream before any byte that could be wrong. A frame counts against the budget until the next
     /// is asked for.
     pub async fn download(&self, plan: Arc<Plan>, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
+        self.memory.check(Use::Batch, BLOCK.min(range.end - range.start))?;
         let cache = &self.memory.cache;
         // While the reader lives so does its plan, whose address is therefore no other's.
         let key = Digest::of_json(&(Arc::as_ptr(&plan).addr(), &range));
@@ -88,7 +89,6 @@ impl ChunkStore {
 impl Download {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         let asked = Instant::now();
-        let is_first = self.sending.is_none();
         if let Some((_, last_asked)) = self.sending.take() {
             let widened = self.window + 2.0 * self.sent_bytes.max(BLOCK / 2) as f64;
             self.window = (widened * (-(asked - last_asked).as_secs_f64()).exp()).min(self.widest_window as f64);
@@ -102,7 +102,7 @@ impl Download {
             },
         };
         let frame = self.memory.cache.get_or(plan.key, Frame::default());
-        let bytes = self.bytes_of(&frame, plan, is_first).await?;
+        let bytes = self.bytes_of(&frame, plan).await?;
         if Arc::strong_count(&self.audience) > 1 {
             self.memory.cache.keep(&frame, SHARED_FOR);
         }
@@ -111,17 +111,12 @@ impl Download {
         Ok(Some(bytes))
     }
 
-    async fn bytes_of(&self, frame: &Frame, plan: FramePlan, is_first: bool) -> Result<Bytes> {
+    async fn bytes_of(&self, frame: &Frame, plan: FramePlan) -> Result<Bytes> {
         let mut made = frame.lock().await;
         if let Some(made) = &*made {
             return Ok(made.bytes.clone());
         }
-        let cost = plan.cost;
-        let share = if is_first {
-            self.memory.admit(Use::Batch, cost).await?
-        } else {
-            self.memory.take(Use::Batch, cost).await
-        };
+        let share = self.memory.take(Use::Batch, plan.cost).await;
         let bytes = FramePlan::make(&self.reader, vec![plan]).await?.remove(0);
         Ok(made.insert(Made::new(bytes, share)).bytes.clone())
     }

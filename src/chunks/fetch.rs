@@ -134,13 +134,14 @@ impl ChunkStore {
         Ok(Fetched(runs.into_iter().flatten().collect()))
     }
 
-    /// Records the damage that a failed read found, so that the next publish of those bytes repairs it.
+    /// Records the damage that a failed read found, so that the next publish of those bytes repairs it. The chunk is
+    /// read again first, because the fault may have been the network's.
     pub(super) async fn mark_damaged(&self, error: &ChunkError, fetched: &Fetched) {
         let ChunkError::Damaged(hash) = error else { return };
-        tracing::error!(chunk = %hash, "a stored chunk is damaged or missing");
+        tracing::error!(chunk = %hash, "a stored chunk was damaged or missing when it was read");
         if let Some(location) = fetched.0.get(hash).map(|(location, _)| location.clone()) {
-            let catalog = self.catalog.clone();
-            super::note_damage(async move { Ok(catalog.write().await?.mark_damaged(&location).await?) }).await;
+            let store = self.clone();
+            super::note_damage(async move { store.check(&[location]).await.map(drop) }).await;
         }
     }
 }

@@ -42,7 +42,7 @@ pub use pack::{Data, NewChunk};
 pub use reader::Decoded;
 pub use recover::Recovered;
 pub use source::{Source, tasks_of};
-pub use staging::{Pinned, Stager};
+pub use staging::{Pinned, StagedChunk, Stager};
 pub use writer::Writer;
 
 use crate::catalog::{Catalog, ObjectKey, PackKind};
@@ -69,7 +69,7 @@ impl ChunkStore {
         memory: Memory,
     ) -> anyhow::Result<Self> {
         let instance = catalog.write().await?.ensure_instance().await?;
-        match bucket.instance().await.context("cannot read the object store")? {
+        match bucket.instance().await.map_err(ChunkError::from).context("cannot read the object store")? {
             Some(id) if id == instance.id => {}
             Some(id) => bail!(
                 "the object store belongs to another database (instance {id}, not {}); check --database-url, --store-url and --data-dir. If that database is lost, run `statehouse recover`",
@@ -79,7 +79,11 @@ impl ChunkStore {
                 "the database belongs to another object store (instance {}), and this one is empty; check --store-url and --data-dir",
                 instance.id
             ),
-            None => bucket.set_instance(&instance.id).await.context("cannot write to the object store")?,
+            None => bucket
+                .set_instance(&instance.id)
+                .await
+                .map_err(ChunkError::from)
+                .context("cannot write to the object store")?,
         }
         if !instance.paired {
             catalog.write().await?.pair(&instance.id).await?;
@@ -92,7 +96,7 @@ impl ChunkStore {
 
     /// Pairs a new database with a bucket that has lost its own.
     pub async fn adopt(catalog: &Catalog, bucket: &Bucket) -> anyhow::Result<()> {
-        let id = bucket.instance().await.context("cannot read the object store")?;
+        let id = bucket.instance().await.map_err(ChunkError::from).context("cannot read the object store")?;
         let id = id.context("there is no registry in the object store; check --store-url and --data-dir")?;
         if catalog.write().await?.ensure_instance().await?.paired {
             return Ok(());

@@ -191,8 +191,13 @@ impl Reader {
 
 impl ChunkStore {
     /// How many batches one piece of work reads at a time.
-    pub fn batches_at_once(&self) -> usize {
+    pub(super) fn batches_at_once(&self) -> usize {
         (2 * cpu::threads()).clamp(4, 16)
+    }
+
+    /// What those batches hold while they wait to be taken.
+    pub fn read_ahead_bytes(&self) -> u64 {
+        self.batches_at_once() as u64 * BATCH_BYTES
     }
 
     /// Gives `work` each batch of tasks with the values of their parts, on the CPU pool. What it makes of them is the

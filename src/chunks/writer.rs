@@ -22,6 +22,8 @@ use crate::tensor::BLOCK;
 /// The plain bytes that go into one pack. It is built in memory and written in one request, so its size
 /// bounds the memory of a publish.
 const PACK_BYTES: u64 = 16 * BLOCK;
+/// The same when no memory is spare.
+const LEAST_PACK_BYTES: u64 = 4 * BLOCK;
 const PACK_CHUNKS: usize = 8192;
 /// About how many chunks one transaction records. Hashes fall all over an index, so each one rewrites much of it.
 const SEAL_CHUNKS: u64 = 1 << 16;
@@ -34,6 +36,8 @@ pub struct Writer {
     given: HashSet<Digest>,
     waiting: Vec<NewChunk>,
     waiting_bytes: u64,
+    /// For those that wait in memory, which a slow client may leave there for long.
+    waiting_shares: Vec<Share>,
     running: FuturesUnordered<BoxFuture<'static, Result<Written>>>,
     unsealed: Vec<Pack>,
     /// The chunks that it has made the holder reference, each with the bytes that it added to the store.
@@ -53,6 +57,7 @@ impl Writer {
             given: HashSet::new(),
             waiting: Vec::new(),
             waiting_bytes: 0,
+            waiting_shares: Vec::new(),
             running: FuturesUnordered::new(),
             unsealed: Vec::new(),
             held: HashMap::new(),
@@ -61,12 +66,18 @@ impl Writer {
 
     /// Takes a chunk. One that it has been given before is not read.
     pub async fn add(&mut self, chunk: NewChunk) -> Result<()> {
+        let mut lacks_memory = false;
         if self.given.insert(chunk.hash) {
             // Plain bytes that wait in memory take as much room again as their pack.
             self.waiting_bytes += chunk.data.len() * if matches!(chunk.data, Data::Memory(_)) { 2 } else { 1 };
+            if matches!(chunk.data, Data::Memory(_)) {
+                let share = self.store.memory.spare(Use::Upload, chunk.data.len());
+                lacks_memory = share.is_none() && self.waiting_bytes >= LEAST_PACK_BYTES;
+                self.waiting_shares.extend(share);
+            }
             self.waiting.push(chunk);
         }
-        if self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
+        if lacks_memory || self.waiting_bytes >= PACK_BYTES || self.waiting.len() >= PACK_CHUNKS {
             self.start_pack().await?;
             while let Some(Some(written)) = self.running.next().now_or_never() {
                 self.note(written?);
@@ -95,6 +106,7 @@ impl Writer {
         let kind = self.kind;
         let chunks = std::mem::take(&mut self.waiting);
         self.waiting_bytes = 0;
+        self.waiting_shares.clear();
         self.running.push(Box::pin(cpu::spawn(async move {
             let _share = share;
             store.write_pack(holder, kind, chunks).await

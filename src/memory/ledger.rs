@@ -6,10 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{TINY, Use};
+use super::{SMALL, TINY, Use};
 
 /// Two for each use, and the last for tiny shares.
 pub const QUEUES: usize = 2 * (Use::Pack as usize + 1) + 1;
+
+pub fn queue(purpose: Use, bytes: u64) -> usize {
+    if bytes <= TINY { QUEUES - 1 } else { 2 * purpose as usize + usize::from(bytes > SMALL) }
+}
 
 pub struct Ledger {
     pub limit: u64,
@@ -30,7 +34,7 @@ struct State {
 /// Bytes of the budget, given back when this is dropped.
 pub struct Share {
     ledger: Arc<Ledger>,
-    queue: usize,
+    purpose: Use,
     bytes: u64,
 }
 
@@ -50,33 +54,31 @@ impl Ledger {
         self.limit / 32
     }
 
-    pub fn queue(&self, purpose: Use, bytes: u64) -> usize {
-        if bytes <= TINY { QUEUES - 1 } else { 2 * purpose as usize + usize::from(bytes > self.allowance() / 2) }
-    }
-
     pub fn used(&self) -> u64 {
         self.state.lock().used.iter().sum()
     }
 
-    pub fn take_within(self: &Arc<Self>, limit: u64, queue: usize, bytes: u64) -> Option<Share> {
-        self.take_if(queue, bytes, |used| used.iter().sum::<u64>() + bytes <= limit)
+    pub fn take_within(self: &Arc<Self>, limit: u64, purpose: Use, bytes: u64) -> Option<Share> {
+        self.take_if(purpose, bytes, |used| used.iter().sum::<u64>() + bytes <= limit)
     }
 
-    pub fn take_allowance(self: &Arc<Self>, queue: usize, bytes: u64) -> Option<Share> {
-        self.take_if(queue, bytes, |used| used[queue] == 0 || used[queue] + bytes <= self.allowance())
+    pub fn take_allowance(self: &Arc<Self>, purpose: Use, bytes: u64) -> Option<Share> {
+        let queue = queue(purpose, bytes);
+        self.take_if(purpose, bytes, |used| used[queue] == 0 || used[queue] + bytes <= self.allowance())
     }
 
-    fn take_if(self: &Arc<Self>, queue: usize, bytes: u64, fits: impl Fn(&[u64]) -> bool) -> Option<Share> {
+    fn take_if(self: &Arc<Self>, purpose: Use, bytes: u64, fits: impl Fn(&[u64]) -> bool) -> Option<Share> {
         let mut state = self.state.lock();
-        fits(&state.used).then(|| {
-            state.used[queue] += bytes;
-            Share { ledger: self.clone(), queue, bytes }
-        })
+        fits(&state.used).then(|| self.add(&mut state, purpose, bytes))
     }
 
-    pub fn charge(self: &Arc<Self>, queue: usize, bytes: u64) -> Share {
-        self.state.lock().used[queue] += bytes;
-        Share { ledger: self.clone(), queue, bytes }
+    pub fn charge(self: &Arc<Self>, purpose: Use, bytes: u64) -> Share {
+        self.add(&mut self.state.lock(), purpose, bytes)
+    }
+
+    fn add(self: &Arc<Self>, state: &mut State, purpose: Use, bytes: u64) -> Share {
+        state.used[queue(purpose, bytes)] += bytes;
+        Share { ledger: self.clone(), purpose, bytes }
     }
 
     pub fn note_first(&self, queue: usize, arrived: u64) -> First<'_> {
@@ -114,11 +116,12 @@ impl Share {
 
     /// Gives back all but `bytes`.
     pub fn shrink(&mut self, bytes: u64) {
-        let freed = self.bytes.saturating_sub(bytes);
-        self.bytes -= freed;
+        let kept = bytes.min(self.bytes);
         let mut state = self.ledger.state.lock();
-        state.used[self.queue] -= freed;
-        state.freed += freed;
+        state.used[queue(self.purpose, self.bytes)] -= self.bytes;
+        state.used[queue(self.purpose, kept)] += kept;
+        state.freed += self.bytes - kept;
+        self.bytes = kept;
         drop(state);
         self.ledger.changed.notify_waiters();
     }

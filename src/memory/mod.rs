@@ -15,19 +15,24 @@ use std::sync::Arc;
 
 pub use cache::{Cache, Held};
 pub use ledger::Share;
-use ledger::{Ledger, QUEUES};
+use ledger::{Ledger, QUEUES, queue};
 
 /// Shares up to this size never wait.
 pub const TINY: u64 = 128 << 10;
+/// Shares above this size have a queue of their own.
+const SMALL: u64 = 8 << 20;
 /// When a queue's first has waited for this many seconds, new requests are turned away from it.
 const CONGESTED_AFTER: u64 = 10;
 
 /// What a share is for, in the order in which work may wait for them.
 #[derive(Debug, Clone, Copy)]
 pub enum Use {
+    /// What a client is sending. It sets the pace, so nothing waits for this.
     Upload,
+    /// A file that is read back from the store, to be published.
+    ReadBack,
     Manifest,
-    /// The layout of a download, or the rows of a diff.
+    /// The layout of a download, or the rows of a diff or a metric log.
     Plan,
     /// Where a reader's chunks lie.
     Locations,
@@ -73,17 +78,17 @@ impl Memory {
         if bytes <= TINY {
             return self.charge(purpose, bytes);
         }
-        let queue = self.ledger.queue(purpose, bytes);
+        let queue = queue(purpose, bytes);
         let arrived = self.ledger.now();
         let _turn = self.turns[queue].lock().await;
         let _first = self.ledger.note_first(queue, arrived);
         loop {
             let changed = self.ledger.changed.notified();
-            if let Some(share) = self.ledger.take_within(self.limit(), queue, bytes) {
+            if let Some(share) = self.ledger.take_within(self.limit(), purpose, bytes) {
                 return share;
             } else if self.cache.evict(true) {
                 continue;
-            } else if let Some(share) = self.ledger.take_allowance(queue, bytes) {
+            } else if let Some(share) = self.ledger.take_allowance(purpose, bytes) {
                 return share;
             }
             changed.await;
@@ -92,17 +97,21 @@ impl Memory {
 
     /// The same for a request that has not begun, which is refused at once if the wait would be long.
     pub async fn admit(&self, purpose: Use, bytes: u64) -> Result<Share, Busy> {
-        if bytes > TINY && self.ledger.wait_of(self.ledger.queue(purpose, bytes)) > CONGESTED_AFTER {
-            return Err(Busy);
-        }
+        self.check(purpose, bytes)?;
         Ok(self.take(purpose, bytes).await)
     }
 
-    /// A share for work that only makes things faster. It leaves a quarter of the budget to the rest.
+    /// Refuses a request that would have to wait long for such shares.
+    pub fn check(&self, purpose: Use, bytes: u64) -> Result<(), Busy> {
+        if self.ledger.wait_of(queue(purpose, bytes)) > CONGESTED_AFTER { Err(Busy) } else { Ok(()) }
+    }
+
+    /// A share for work that only makes things faster. Reading ahead gives way to those who wait, so it may fill more
+    /// of the budget than the rest, which a slow client can keep for long.
     pub fn spare(&self, purpose: Use, bytes: u64) -> Option<Share> {
-        let queue = self.ledger.queue(purpose, bytes);
+        let quarters = if matches!(purpose, Use::Batch) { 3 } else { 2 };
         while !self.ledger.has_waiters() {
-            let share = self.ledger.take_within(self.limit() / 4 * 3, queue, bytes);
+            let share = self.ledger.take_within(self.limit() / 4 * quarters, purpose, bytes);
             if share.is_some() || !self.cache.evict(false) {
                 return share;
             }
@@ -112,7 +121,7 @@ impl Memory {
 
     /// Counts memory that is in use already, or that work needs which must not wait. Others then wait longer.
     pub fn charge(&self, purpose: Use, bytes: u64) -> Share {
-        let share = self.ledger.charge(self.ledger.queue(purpose, bytes), bytes);
+        let share = self.ledger.charge(purpose, bytes);
         while self.used() > self.limit() && self.cache.evict(true) {}
         share
     }

@@ -48,7 +48,7 @@ fn small_work_and_other_work_do_not_wait_behind_large() {
 #[test]
 fn a_queue_that_stands_still_turns_new_requests_away() {
     let memory = Memory::new(32 * MIB);
-    let _running = at_once(&memory, Use::Batch, 32 * MIB).unwrap();
+    let _running: Vec<_> = std::iter::from_fn(|| at_once(&memory, Use::Batch, MIB)).collect();
     let admit = |bytes| memory.admit(Use::Batch, bytes).now_or_never().map(|share| share.is_ok());
     let mut waiting = Box::pin(memory.take(Use::Batch, MIB));
     assert!(waiting.as_mut().now_or_never().is_none());
@@ -104,7 +104,7 @@ proptest! {
             let _plan = memory.take(Use::Plan, plan).await;
             let _batch = memory.take(Use::Batch, batch).await;
             tokio::task::yield_now().await;
-            assert!(memory.used() <= (64 + 80 + 3 + 20 + 6) * MIB);
+            assert!(memory.used() <= (64 + 80 + 8 + 3 + 20 + 8 + 6) * MIB);
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let all = join_all(requests.into_iter().map(request));

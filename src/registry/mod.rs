@@ -21,7 +21,9 @@ use anyhow::Context;
 pub use derive::{Derive, DeriveError};
 pub use error::{Error, Result};
 pub use export::{Export, ExportError, Planned, Prepared};
-pub use ingest::{Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool};
+pub use ingest::{
+    Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool, take_frames,
+};
 pub use lookup::LookupError;
 use lookup::{find_model, find_version, lock};
 pub use maintain::Maintain;

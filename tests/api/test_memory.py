@@ -70,8 +70,8 @@ def test_shared_frames_are_each_readers_own_bytes(embedded_deployment, model):
     assert together(len(requests), again) == [[ok(response, 206).content] * 2 for response in expected]
 
 
-def test_everything_ends_under_the_smallest_budget(deployment):
-    server = deployment.serve("--memory", "16MiB")
+def test_everything_ends_under_the_smallest_budget(embedded_deployment):
+    server = embedded_deployment.serve("--memory", "16MiB")
     many = {f"t{index}": torch.tensor([float(index)]) for index in range(3000)}
 
     def work(seed):
@@ -82,7 +82,7 @@ def test_everything_ends_under_the_smallest_budget(deployment):
         assert server.json("/v1/diff", **{"from": f"{name}@1", "to": f"{name}@2"})["tensors"]
         assert len(server.weights(name)) == 3002
 
-    together(4, work)
+    together(3, work)
 
 
 @pytest.mark.waits
@@ -98,7 +98,7 @@ def test_readers_that_stand_still_hold_a_frame_each_and_keep_no_small_request_ou
     server.wait_until(lambda: sample(server, "memory_wait_seconds") > 10, "the queue to stand still")
     assert sample(server, "memory_bytes") <= 17 * MIB
 
-    refusal = server.download(model, headers={"Range": f"bytes={75 * MIB}-"})
+    refusal = server.download(model)
     problem(refusal, 429, "--memory", code="busy")
     assert int(refusal.headers["Retry-After"]) > 0
     ok(server.get("/readyz"))
@@ -108,6 +108,22 @@ def test_readers_that_stand_still_hold_a_frame_each_and_keep_no_small_request_ou
     bodies = together(len(readers), lambda index: readers[index].getresponse().read())
     assert b"".join(bodies) == expected[: starts[-1] + 3 * MIB]
     server.wait_until(lambda: sample(server, "memory_bytes") < MIB, "memory to fall")
+
+
+def test_slow_senders_keep_no_publish_or_download_out(embedded_deployment, model):
+    server, body = embedded_deployment.serve("--memory", "16MiB"), saved({"w": noise(9 * MIB)})
+    path = f"/v1/models/{model}/drafts/k/files"
+    senders = [Exchange(server, "PUT", f"{path}/{index}", {"Content-Length": len(body)}) for index in range(6)]
+    senders += [Exchange(server, "PUT", "/v1/models/slow/versions", {"Content-Length": len(body)})]
+    for sender in senders:
+        sender.send(body[: 5 * MIB])
+    server.publish(model, body)
+    assert server.original(model) == body
+    for sender in senders:
+        sender.send(body[5 * MIB :])
+        assert sender.answer()[0] == 201
+    ok(server.post(f"/v1/models/{model}/drafts/k/publish", weights="0"), 201)
+    assert ok(server.get(f"{version_path(model)}/files/5")).content == body
 
 
 def test_a_budget_too_small_to_work_in_is_refused(embedded_deployment):

@@ -65,6 +65,12 @@ def test_a_store_that_throttles_for_too_long_is_given_up(cluster, relay, model):
     server.publish(model, state(0))
     answer_all(relay, 503)
     problem(server.download(model), 503, code="store_unavailable")
+    (key,) = packs(cluster, "packs/")
+    asked = len(relay.requests("GET", key))
+    with ThreadPoolExecutor(8) as threads:
+        for response in threads.map(server.download, [model] * 8):
+            problem(response, 503, code="store_unavailable")
+    assert len(relay.requests("GET", key)) == asked + 8, "each reader sat through the whole wait again"
     problem(server.upload(model, state(1)), 503, code="store_unavailable")
     relay.faults.clear()
     assert server.publish(model, state(1))["version"] == 2 and sample(server, "damaged_chunks") == 0
@@ -141,6 +147,16 @@ def test_a_404_from_a_proxy_is_not_damage(cluster, relay, model, scope):
     relay.faults.clear()
     assert sample(server, "damaged_chunks") == 0
     assert_same(server.weights(model), state())
+
+
+def test_a_byte_that_the_network_flips_is_not_damage(cluster, relay, model):
+    server = cluster.serve()
+    server.publish(model, {"w": noise(50_000)})
+    (key,) = packs(cluster, "packs/")
+    relay.faults.append(Fault("GET", key, flip=True))
+    problem(server.download(model), 500, code="damaged")
+    assert_same(server.weights(model), {"w": noise(50_000)})
+    assert sample(server, "damaged_chunks") == 0
 
 
 @pytest.mark.parametrize("stand_in", [None, b"another registry"])

@@ -64,8 +64,7 @@ impl Derive {
         let mut stopwatch = Stopwatch::default();
         let source = self.chunks.manifest(job.source.ok_or(DeriveError::Ended(job.id))?).await?;
         let plan = source.plan_cast(&source.weights, &job.cast, &[], job.purpose != Purpose::Conversion)?;
-        let buffers = (self.chunks.batches_at_once() as u64 + 2) * 4 * BLOCK;
-        let _share = self.chunks.memory.charge(Use::Plan, buffers + 3 * source.weight());
+        let _share = self.chunks.memory.charge(Use::Plan, self.chunks.read_ahead_bytes() + 3 * source.weight());
         let (mut cast, ids) = outline(&source, &plan);
         let bases = self.chunks.bases(&Arc::new(cast.clone()), parent).await;
         let mut tasks = Vec::new();

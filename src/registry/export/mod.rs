@@ -48,7 +48,7 @@ pub struct Prepared {
 
 struct Unfinished {
     selected: Selected,
-    finished: OnceCell<Arc<Plan>>,
+    finished: OnceCell<(Arc<Plan>, Share)>,
 }
 
 /// What some requests that ask the same of a manifest have worked out, once for all of them.
@@ -168,9 +168,13 @@ impl Export {
         let memory = &self.chunks.memory;
         let key = Digest::of_json(&(Arc::as_ptr(&manifest).addr(), key));
         let plan = async {
-            let share = memory.admit(Use::Plan, bytes).await?;
-            let plan =
-                move || Ok::<_, Error>(Planned { value: make(manifest.clone())?, _manifest: manifest, _share: share });
+            let mut share = memory.admit(Use::Plan, bytes).await?;
+            let plan = move || {
+                let value = make(manifest.clone())?;
+                // The rest was needed only for the planning.
+                share.shrink(bytes / 2);
+                Ok::<_, Error>(Planned { value, _manifest: manifest, _share: share })
+            };
             cpu::run_sized(bytes, plan).await
         };
         let planned = memory.cache.once(key, plan).await?;
@@ -214,7 +218,7 @@ impl Export {
             let file = manifest.files.iter().find(|file| file.sha256 == sha256).expect("it was just found");
             Ok(Plan::of_file(&manifest, file))
         };
-        let planned = self.plan_once(manifest.clone(), sha256, 64 * file.extents.len() as u64, plan).await?;
+        let planned = self.plan_once(manifest.clone(), sha256, 96 * file.extents.len() as u64, plan).await?;
         let own = name
             .rsplit_once('.')
             .map(|(_, extension)| extension)
@@ -264,7 +268,11 @@ impl Export {
         let Prepared { mut plan, unfinished, planned, .. } = prepared;
         if let Some(Unfinished { selected, finished }) = unfinished.as_deref() {
             let etag = plan.etag;
-            plan = finished.get_or_try_init(|| self.with_crcs(etag, selected.clone())).await?.clone();
+            let finish = || async {
+                let share = self.chunks.memory.charge(Use::Plan, selected.weight());
+                self.with_crcs(etag, selected.clone()).await.map(|plan| (plan, share))
+            };
+            plan = finished.get_or_try_init(finish).await?.0.clone();
         }
         let frames = self.chunks.download(plan, range).await?;
         let keep_planned = move |_: &Result<Bytes>| {

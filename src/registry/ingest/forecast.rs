@@ -17,8 +17,8 @@ use crate::tensor::BLOCK;
 
 /// Enough to keep up with the SHA-256, which no number of cores makes faster.
 const SCANS_AT_ONCE: usize = 3;
-/// The chunks that are held back, scanned, and waiting for their pack.
-const BUFFER_BYTES: u64 = 16 * BLOCK;
+/// The chunks that are held back and scanned.
+const BUFFER_BYTES: u64 = 8 * BLOCK;
 
 pub struct ForecastWriter {
     _share: Share,

@@ -135,7 +135,7 @@ impl Ingest {
         let mut hasher = Sha256::new();
         let mut chunks = Vec::new();
         let mut size = 0;
-        while let frames @ [_, ..] = &take_frames(&mut body, 4 * BLOCK as usize).await?[..] {
+        while let frames @ [_, ..] = &take_frames(&mut body, 2 * BLOCK as usize).await?[..] {
             let bytes = Bytes::from(frames.concat());
             size += bytes.len() as u64;
             if size > file.max_size {
@@ -193,7 +193,7 @@ impl Ingest {
         let published = match self.replay(&publish, request).await? {
             Some(published) => self.acknowledge(&publish, request, published, stopwatch).await?,
             None => {
-                let spooling = spool.admit_staged(Some(files.iter().map(|file| file.size).sum())).await?;
+                let spooling = spool.admit(Some(files.iter().map(|file| file.size).sum()))?;
                 let mut draft = Draft::new(self, &publish, spooling);
                 for file in &files {
                     if let Err(error) = self.add_draft_file(at, file, &mut draft).await {

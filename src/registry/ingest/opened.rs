@@ -4,6 +4,7 @@ use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 
 use crate::chunks::{ChunkError, Pinned};
+use crate::memory::Use;
 use crate::records::{Digest, HolderId};
 use crate::registry::{Error, Ingest, Result};
 
@@ -34,6 +35,7 @@ impl Ingest {
         match opened {
             Opened::Published(body) => read(body).await,
             Opened::Staged(pinned) => {
+                let _share = self.chunks.memory.take(Use::ReadBack, self.chunks.read_ahead_bytes()).await;
                 let outcome = match self.chunks.read_pinned(&pinned).await {
                     Ok(body) => read(body.err_into().boxed()).await,
                     Err(error) => Err(error.into()),

@@ -8,7 +8,7 @@ use futures_util::{Stream, TryStreamExt};
 
 use super::opened::Opened;
 use crate::catalog::Resumable;
-use crate::chunks::Stager;
+use crate::chunks::{StagedChunk, Stager};
 use crate::records::{Digest, HolderId, Time};
 use crate::registry::{Caller, Draft, Error, Ingest, IngestError, Result};
 use crate::tensor::BLOCK;
@@ -56,22 +56,28 @@ impl Ingest {
         mut body: impl Stream<Item = Result<Bytes>> + Unpin,
         expiry: Duration,
     ) -> Result<Resumable> {
+        let mut stager = Stager::new(&self.chunks, upload.holder);
         let mut pending = BytesMut::new();
+        let mut unsaved = Vec::<StagedChunk>::new();
         loop {
             let frame = body.try_next().await;
+            let is_last = !matches!(frame, Ok(Some(_)));
             if let Ok(Some(frame)) = &frame {
                 pending.extend_from_slice(frame);
-                if upload.received + pending.len() as u64 > upload.size {
-                    return Err(Error::Invalid(format!(
-                        "the body runs past the upload's length of {} bytes",
-                        upload.size
-                    )));
-                } else if (pending.len() as u64) < SAVE_EVERY {
-                    continue;
-                }
             }
-            if !pending.is_empty() {
-                self.save(&mut upload, pending.split().freeze(), expiry).await?;
+            let arrived = unsaved.iter().map(|chunk| chunk.len).sum::<u64>() + pending.len() as u64;
+            if upload.received + arrived > upload.size {
+                stager.discard().await;
+                return Err(Error::Invalid(format!("the body runs past the upload's length of {} bytes", upload.size)));
+            }
+            let is_due = is_last || arrived >= SAVE_EVERY;
+            let ready = if is_due { pending.len() } else { pending.len() - pending.len() % BLOCK as usize };
+            if ready > 0 {
+                unsaved.extend(stager.add(pending.split_to(ready).freeze()).await?);
+            }
+            if is_due && arrived > 0 {
+                let full = std::mem::replace(&mut stager, Stager::new(&self.chunks, upload.holder));
+                self.save(&mut upload, full, std::mem::take(&mut unsaved), expiry).await?;
             }
             if frame?.is_none() {
                 return Ok(upload);
@@ -79,15 +85,18 @@ impl Ingest {
         }
     }
 
-    async fn save(&self, upload: &mut Resumable, bytes: Bytes, expiry: Duration) -> Result<()> {
-        let from = upload.received;
-        let to = from + bytes.len() as u64;
-        let mut stager = Stager::new(&self.chunks, upload.holder);
+    async fn save(
+        &self,
+        upload: &mut Resumable,
+        mut stager: Stager,
+        chunks: Vec<StagedChunk>,
+        expiry: Duration,
+    ) -> Result<()> {
         let mut parts = Vec::new();
-        let mut start = from;
-        for chunk in stager.add(bytes).await? {
-            parts.push((start, chunk.hash));
-            start += chunk.len;
+        let mut to = upload.received;
+        for chunk in chunks {
+            parts.push((to, chunk.hash));
+            to += chunk.len;
         }
         stager.seal().await?;
         let mut tx = self.catalog.begin().await?;

@@ -17,9 +17,8 @@ use crate::registry::{Error, IngestError, Result};
 
 /// An upload has reserved this many times what it has sent, up to its stated size.
 const LEAD: u64 = 4;
-/// The memory of an upload whose bytes go to the spool as they come, and of one whose bytes are staged or were.
-const SPOOLING_BYTES: u64 = 6 << 20;
-const STAGING_BYTES: u64 = 24 << 20;
+/// The memory of an upload's bytes on their way in. It does not wait for this, since the slots are few.
+const BUFFER_BYTES: u64 = 4 << 20;
 
 /// The room that all uploads share.
 pub struct Spool {
@@ -67,34 +66,21 @@ impl Spool {
         (self.max_uploads - self.slots.available_permits(), self.used.load(Relaxed))
     }
 
-    /// For a body that is not spooled. Here and below, it may wait for memory.
-    pub async fn slot(&self, size: Option<u64>) -> Result<Slot> {
-        self.slot_with(size.map_or(STAGING_BYTES, |size| size.saturating_mul(3).min(STAGING_BYTES))).await
-    }
-
-    async fn slot_with(&self, bytes: u64) -> Result<Slot> {
+    pub fn slot(&self) -> Result<Slot> {
         let permit = self.slots.clone().try_acquire_owned().map_err(|_| IngestError::Busy)?;
-        Ok(Slot { _permit: permit, _share: self.memory.take(Use::Upload, bytes).await })
+        Ok(Slot { _permit: permit, _share: self.memory.charge(Use::Upload, BUFFER_BYTES) })
     }
 
-    /// Admits a body, refusing at once one whose stated size cannot fit.
-    pub async fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
-        self.admit_with(size.unwrap_or(0), size.map_or(SPOOLING_BYTES, |size| size.min(SPOOLING_BYTES))).await
-    }
-
-    /// The same for files that are read back from the store.
-    pub async fn admit_staged(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
-        self.admit_with(size.unwrap_or(0), size.map_or(STAGING_BYTES, |size| size.min(STAGING_BYTES))).await
-    }
-
-    async fn admit_with(self: &Arc<Self>, stated: u64, bytes: u64) -> Result<Spooling> {
+    /// Admits an upload, refusing at once one whose stated size cannot fit.
+    pub fn admit(self: &Arc<Self>, size: Option<u64>) -> Result<Spooling> {
+        let stated = size.unwrap_or(0);
         if stated > self.max_upload {
             return Err(IngestError::TooLarge(self.max_upload).into());
         } else if self.used.load(Relaxed).saturating_add(stated) > self.max_bytes {
             return Err(IngestError::SpoolLimit(self.max_bytes).into());
         }
         ensure_room(&self.folder, stated)?;
-        let slot = self.slot_with(bytes).await?;
+        let slot = self.slot()?;
         let file = Region::whole(tempfile::tempfile_in(&self.folder)?)?.endless();
         Ok(Spooling { spool: self.clone(), _slot: slot, stated, file, len: 0, reserved: 0, files: Vec::new() })
     }

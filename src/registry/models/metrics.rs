@@ -10,6 +10,7 @@ use crate::analysis::WeightHealth;
 use crate::analysis::metrics::{Log, Meter, ModelMetrics, Series, VersionMetrics};
 use crate::catalog::{Conn, LoggedRecord, NamedPoint};
 use crate::cpu;
+use crate::memory::Use;
 use crate::records::{Digest, Goal, Label, ModelName, Point, Record, Version, VersionId, VersionRef, Warning};
 use crate::registry::{IngestError, Models, Result, find_model, find_version, lock};
 
@@ -41,6 +42,8 @@ pub async fn refresh_last(tx: &mut Conn, version: VersionId, name: &str) -> Resu
 impl Models {
     pub async fn import_metrics(&self, at: &VersionRef, body: Vec<u8>, key: Option<String>) -> Result<Imported> {
         let request = Digest::of_json(&("metrics", at, Digest::of(&body)));
+        // Its records take several times the room of its text.
+        let _share = self.chunks.memory.take(Use::Plan, 4 * body.len() as u64).await;
         let mut log = cpu::run_sized(body.len() as u64, move || Log::parse(&body)).await?;
         let ignored = std::mem::take(&mut log.ignored);
         let mut names: Vec<String> = log.names.iter().map(ToString::to_string).collect();

@@ -112,7 +112,7 @@ impl Fixture {
         };
         let model = "m".parse().unwrap();
         let publish = Publish { model, options, labels, idempotency_key: None, repeat_key: None, actor: "test".into() };
-        let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1, memory()).admit(None).await.unwrap();
+        let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1, memory()).admit(None).unwrap();
         let mut draft = Draft::new(&self.registry.ingest, &publish, spooling);
         draft.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors(generation))))])).await.unwrap();
         let version = self.registry.ingest.publish(draft, &mut Default::default()).await?.version;

@@ -134,8 +134,7 @@ pub async fn import_metrics(
     let at = route.at()?;
     let key = idempotency_key(&headers)?;
     // A large log is held in memory, so it counts as an upload.
-    let size = body.size_hint().upper();
-    let _slot = if size.is_none_or(|len| len > 1 << 20) { Some(app.spool.slot(size).await?) } else { None };
+    let _slot = body.size_hint().upper().is_none_or(|len| len > 1 << 20).then(|| app.spool.slot()).transpose()?;
     Ok(Json(app.registry.models.import_metrics(&at, small_body(body, &app, MAX_LOG).await?, key).await?))
 }
 

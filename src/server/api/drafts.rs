@@ -69,7 +69,7 @@ pub async fn put_draft_file(
     } else if body.size_hint().lower() > file.max_size {
         return Err(IngestError::TooLarge(file.max_size).into());
     }
-    let slot = app.spool.slot(body.size_hint().exact().filter(|_| options.upload.is_none())).await?;
+    let slot = app.spool.slot()?;
     let body = frames(body, &app);
     let ingest = app.registry.ingest.clone();
     // In a task of its own, so that part of a file is cleared away when the client goes.

@@ -61,10 +61,7 @@ pub async fn publish(
     body: Body,
 ) -> Answer<Response> {
     let publish = requested(&route, query, &headers)?;
-    let spooling = match publish.options.upload.is_empty() {
-        true => app.spool.admit(body.size_hint().exact()).await?,
-        false => app.spool.admit_staged(None).await?,
-    };
+    let spooling = app.spool.admit(body.size_hint().exact())?;
     let tasks = app.tasks.clone();
     // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
     let work = async move {

@@ -13,7 +13,10 @@ use tokio::sync::oneshot;
 use super::App;
 use super::problem::{Answer, Problem};
 use crate::records::Version;
-use crate::registry::Prepared;
+use crate::registry::{Prepared, take_frames};
+
+/// What is read before the status is sent: more than the header of a usual model.
+const FIRST_BYTES: usize = 512 << 10;
 
 /// A name that differs whenever the bytes do, because some clients cache by name alone.
 pub fn file_name(version: &Version, prepared: &Prepared) -> String {
@@ -58,9 +61,11 @@ pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) ->
     if request.method != Method::HEAD {
         // A failure in the first bytes can still be a status. A later one cuts the body short of its length.
         let mut bytes = app.registry.export.stream(prepared, part).await?;
-        let first = bytes.try_next().await?;
+        let first = take_frames(&mut bytes, FIRST_BYTES).await?;
         let sent = app.telemetry.downloaded.clone();
-        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
+        let bytes = stream::iter(first.into_iter().map(Ok))
+            .chain(bytes)
+            .inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
         body = Body::from_stream(one_at_a_time(
             bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")),
         ));

@@ -155,11 +155,11 @@ pub async fn append_upload(
     } else if body.size_hint().lower() > upload.size - upload.received {
         return Err(Problem::invalid(format!("the body runs past the upload's length of {} bytes", upload.size)));
     }
-    let slot = app.spool.slot(body.size_hint().exact()).await?;
+    // In a task of its own, so that what has arrived is saved when the connection breaks.
+    let slot = app.spool.slot()?;
     let body = frames(body, &app);
     let ingest = app.registry.ingest.clone();
     let expiry = app.upload_expiry;
-    // In a task of its own, so that what has arrived is saved when the connection breaks.
     let append = async move {
         let _slot = slot;
         ingest.append_upload(upload, body, expiry).await
