@@ -10,23 +10,17 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
-use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::prefix::PrefixStore;
-use object_store::{
-    ClientConfigKey, Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result,
-};
+use object_store::{Error, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload, Result};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use url::Url;
 
-use super::transport::{Connector, retries};
+use super::cloud;
 use crate::catalog::{ObjectKey, StoredObject};
 use crate::cpu::{self, Buffer};
 use crate::memory::TINY;
@@ -40,7 +34,7 @@ pub struct Bucket {
     folder: Option<PathBuf>,
     /// The instance id that it was first seen with.
     id: Arc<OnceLock<String>>,
-    /// Large reads and writes of a local store each take one, which leaves blocking threads for the small ones.
+    /// Large reads and writes take turns, so that small ones never queue behind hundreds for a thread or in the store.
     reads: Arc<Semaphore>,
     writes: Arc<Semaphore>,
 }
@@ -60,6 +54,10 @@ fn local_error(error: io::Error) -> Error {
     Error::Generic { store: "local", source: error.into() }
 }
 
+async fn turn(turns: &Semaphore, bytes: u64) -> Option<SemaphorePermit<'_>> {
+    if bytes <= TINY { None } else { turns.acquire().await.ok() }
+}
+
 /// Cuts bytes that start with the first of some ranges into those ranges, as far as they go.
 fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
     ranges.iter().map(move |range| {
@@ -70,83 +68,25 @@ fn slices(bytes: Bytes, ranges: &[Range<u64>]) -> impl Iterator<Item = Bytes> {
 
 impl Bucket {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
-        let turns = || Arc::new(Semaphore::new(cpu::threads() + 2));
-        Self { objects, folder: None, id: Arc::default(), reads: turns(), writes: turns() }
+        Self::with(objects, None, 16 * cpu::threads())
+    }
+
+    fn with(objects: Arc<dyn ObjectStore>, folder: Option<PathBuf>, at_once: usize) -> Self {
+        let turns = || Arc::new(Semaphore::new(at_once));
+        Self { objects, folder, id: Arc::default(), reads: turns(), writes: turns() }
     }
 
     pub fn local(folder: &std::path::Path) -> anyhow::Result<Self> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let objects = Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true));
-        Ok(Self { folder: Some(folder.into()), ..Self::new(objects) })
+        Ok(Self::with(objects, Some(folder.into()), cpu::threads() + 2))
     }
 
-    /// Credentials come from each cloud's usual variables. Without them the client would ask the machine's metadata
-    /// service, which it does only if `ambient` allows it.
     pub fn open(url: &Url, ambient: bool, store_wait: Duration) -> anyhow::Result<Self> {
-        let connector = Connector { store_wait };
-        let require = |found: bool, variables: &str| match found || ambient {
-            true => Ok(()),
-            false => Err(anyhow::anyhow!(
-                "the store has no credentials: set {variables}, or pass --ambient-credentials to use the machine's own identity"
-            )),
-        };
-        let cloud: Box<dyn ObjectStore> = match url.scheme() {
-            "file" => return Self::local(&url.to_file_path().ok().context("a file:// store needs an absolute path")?),
-            "s3" => {
-                let builder = AmazonS3Builder::from_env();
-                let found = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_some();
-                let setting = |key| builder.get_config_value(&key).unwrap_or_default();
-                ensure!(
-                    !setting(AmazonS3ConfigKey::Endpoint).starts_with("http://")
-                        || setting(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp)) != "false",
-                    "AWS_ENDPOINT has no TLS; set AWS_ALLOW_HTTP=true if that is meant"
-                );
-                require(found, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")?;
-                Box::new(
-                    builder
-                        .with_url(url.as_str())
-                        .with_retry(retries(store_wait))
-                        .with_http_connector(connector)
-                        .build()?,
-                )
-            }
-            "gs" => {
-                let builder = GoogleCloudStorageBuilder::from_env();
-                let keys = [
-                    GoogleConfigKey::ServiceAccount,
-                    GoogleConfigKey::ServiceAccountKey,
-                    GoogleConfigKey::ApplicationCredentials,
-                ];
-                require(keys.iter().any(|key| builder.get_config_value(key).is_some()), "GOOGLE_SERVICE_ACCOUNT")?;
-                Box::new(
-                    builder
-                        .with_url(url.as_str())
-                        .with_retry(retries(store_wait))
-                        .with_http_connector(connector)
-                        .build()?,
-                )
-            }
-            "az" => {
-                let builder = MicrosoftAzureBuilder::from_env();
-                let keys = [
-                    AzureConfigKey::AccessKey,
-                    AzureConfigKey::SasKey,
-                    AzureConfigKey::ClientSecret,
-                    AzureConfigKey::Token,
-                ];
-                let found = keys.iter().any(|key| builder.get_config_value(key).is_some());
-                require(found, "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY")?;
-                Box::new(
-                    builder
-                        .with_url(url.as_str())
-                        .with_retry(retries(store_wait))
-                        .with_http_connector(connector)
-                        .build()?,
-                )
-            }
-            other => bail!("`{other}://` is not a kind of store; use s3://, gs://, az:// or file://"),
-        };
-        Ok(Self::new(Arc::new(PrefixStore::new(cloud, Path::from_url_path(url.path())?))))
+        match url.scheme() {
+            "file" => Self::local(&url.to_file_path().ok().context("a file:// store needs an absolute path")?),
+            _ => Ok(Self::new(Arc::new(cloud::open(url, ambient, store_wait)?))),
+        }
     }
 
     /// Whether each request crosses a network, so that many should be under way at once.
@@ -163,13 +103,9 @@ impl Bucket {
         self.folder.iter().try_for_each(|folder| ensure_room(folder, bytes)).map_err(local_error)
     }
 
-    async fn turn<'a>(&self, turns: &'a Semaphore, bytes: u64) -> Option<SemaphorePermit<'a>> {
-        if self.is_remote() || bytes <= TINY { None } else { turns.acquire().await.ok() }
-    }
-
     pub async fn put(&self, key: &ObjectKey, bytes: impl IntoIterator<Item = Bytes>) -> Result<()> {
         let payload = PutPayload::from_iter(bytes);
-        let _turn = self.turn(&self.writes, payload.content_length() as u64).await;
+        let _turn = turn(&self.writes, payload.content_length() as u64).await;
         self.objects.put(&Self::path(key), payload).await.map(drop)
     }
 
@@ -190,7 +126,7 @@ impl Bucket {
     pub async fn get(&self, key: &ObjectKey, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
         let path = Self::path(key);
         let span = ranges[0].start..ranges[ranges.len() - 1].end;
-        let _turn = self.turn(&self.reads, span.end - span.start).await;
+        let _turn = turn(&self.reads, span.end - span.start).await;
         let read = || self.objects.get_opts(&path, GetOptions::new().with_range(Some(span.clone())));
         let found = match self.unless_absent(&path, read).await {
             Err(_) if self.ends_before(&path, span.start).await => None,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::frames::{FramePlan, Frames};
@@ -82,7 +82,9 @@ impl ChunkStore {
             sent_bytes: 0,
         };
         let next = |mut download: Download| async { Ok(download.next().await?.map(|bytes| (bytes, download))) };
-        Ok(stream::try_unfold(download, next).boxed())
+        // A repair moves the chunk that failed, so the next download must look it up again.
+        let cache = cache.clone();
+        Ok(stream::try_unfold(download, next).inspect_err(move |_| cache.forget::<Reader>(key)).boxed())
     }
 }
 

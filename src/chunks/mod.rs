@@ -6,6 +6,7 @@
 
 mod bucket;
 mod check;
+mod cloud;
 mod collect;
 mod compact;
 mod download;

@@ -115,6 +115,11 @@ impl Cache {
         }
     }
 
+    /// Those who have the key's value keep it, but nobody else is given it.
+    pub fn forget<T: Any>(&self, key: Digest) {
+        self.known.lock().remove(&(TypeId::of::<T>(), key));
+    }
+
     /// Keeps a value for some seconds from now, or until the room is needed.
     pub fn keep<T: Any + Send + Sync>(&self, value: &Arc<T>, seconds: u64) {
         let entry = Entry { value: value.clone(), fresh_until: 0, expires: self.ledger.now() + seconds };

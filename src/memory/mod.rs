@@ -106,8 +106,8 @@ impl Memory {
         if self.ledger.wait_of(queue(purpose, bytes)) > CONGESTED_AFTER { Err(Busy) } else { Ok(()) }
     }
 
-    /// A share for work that only makes things faster. Reading ahead gives way to those who wait, so it may fill more
-    /// of the budget than the rest, which a slow client can keep for long.
+    /// A share for work that only makes things faster. What is read ahead is dropped for those who wait, so it may fill
+    /// more of the budget than what a slow client could keep for long.
     pub fn spare(&self, purpose: Use, bytes: u64) -> Option<Share> {
         let quarters = if matches!(purpose, Use::Batch) { 3 } else { 2 };
         while !self.ledger.has_waiters() {

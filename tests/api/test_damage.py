@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path
-from support.operations import MIB, collect, delta_chunks, fsck, noise, numbers, packs, sample, succeeded
+from support.operations import MIB, Exchange, collect, delta_chunks, fsck, noise, numbers, packs, sample, succeeded
 from support.tus import append, begin
 
 
@@ -60,6 +60,18 @@ def test_a_flipped_bit_late_in_a_download_fails_curl_after_only_right_bytes(embe
 
     assert ok(server.upload(model, body)).json()["version"] == 1
     assert server.original(model) == body
+
+
+def test_a_repair_reaches_new_downloads_while_an_old_one_stands_still(embedded_deployment, model):
+    server, body = embedded_deployment.serve(), saved({"w": noise(7 * MIB)})
+    server.publish(model, body)
+    url = f"{version_path(model)}/download?format=original"
+    flip(embedded_deployment, largest(packs(embedded_deployment)), 0.9)
+    standing = Exchange(server, "GET", url).getresponse()
+    assert subprocess.run(["curl", "-sf", "-o", "/dev/null", server.url + url]).returncode != 0
+    ok(server.upload(model, body))
+    assert server.original(model) == body
+    standing.close()
 
 
 def test_a_pack_put_back_from_a_backup_is_sound_again(embedded_deployment, model):
