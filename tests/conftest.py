@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("support")
 
 from support.azurite import run_azurite  # noqa: E402
 from support.deployment import Deployment, torch_build  # noqa: E402
+from support.proxy import Proxy  # noqa: E402
 from support.services import run_postgres, run_s3  # noqa: E402
 
 BACKENDS = ["embedded", "postgres-s3"]
@@ -72,6 +73,14 @@ def cluster(tmp_path_factory, postgres, s3):
     """Like `deployment`, on Postgres and S3 alone."""
     with contextlib.closing(Deployment(tmp_path_factory.mktemp("deployment"), postgres, s3)) as private:
         yield private
+
+
+@pytest.fixture
+def store_proxy(cluster):
+    """Whatever `cluster` starts reaches its store through this."""
+    with contextlib.closing(Proxy(cluster.store.port)) as running:
+        cluster.env["AWS_ENDPOINT"] = running.url
+        yield running
 
 
 @pytest.fixture

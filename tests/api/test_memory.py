@@ -1,6 +1,5 @@
 """The budget of memory: who waits and who does not, and the work that readers share. `benches/run` has the figures."""
 
-import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,14 +9,6 @@ import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path
 from support.operations import MIB, Exchange, noise, sample
-from support.proxy import Proxy
-
-
-@pytest.fixture
-def proxy(cluster):
-    with contextlib.closing(Proxy(cluster.store.port)) as running:
-        cluster.env["AWS_ENDPOINT"] = running.url
-        yield running
 
 
 def together(count, work):
@@ -26,26 +17,26 @@ def together(count, work):
         return list(threads.map(lambda index: (start.wait(), work(index))[1], range(count)))
 
 
-def test_readers_of_one_version_share_what_is_fetched(cluster, proxy, model):
+def test_readers_of_one_version_share_what_is_fetched(cluster, store_proxy, model):
     server, weights = cluster.serve(), {"a": noise(12 * MIB), "b": noise(12 * MIB, 1)}
     body = saved(weights)
     server.publish(model, body)
-    before = proxy.down.carried
+    before = store_proxy.down.carried
     downloads = together(32, lambda index: server.original(model) if index % 2 else server.weights(model))
-    assert proxy.down.carried - before < 2 * len(body)
+    assert store_proxy.down.carried - before < 2 * len(body)
     assert set(downloads[1::2]) == {body}
     for download in downloads[::2]:
         assert_same(download, weights)
 
 
-def test_identical_diffs_and_checksums_are_computed_once(cluster, proxy, model):
+def test_identical_diffs_and_checksums_are_computed_once(cluster, store_proxy, model):
     server = cluster.serve()
     for seed in range(2):
         server.publish(model, {"w": noise(2 * MIB, seed)})
     for path, size in ((f"/v1/diff?from={model}@1&to={model}@2", 4), (f"{version_path(model)}/download/sha256", 2)):
-        before = proxy.down.carried
+        before = store_proxy.down.carried
         assert len(set(together(16, lambda _, path=path: ok(server.get(path)).text))) == 1
-        assert size * MIB < proxy.down.carried - before < 1.1 * size * MIB
+        assert size * MIB < store_proxy.down.carried - before < 1.1 * size * MIB
 
 
 def test_shared_frames_are_each_readers_own_bytes(embedded_deployment, model):

@@ -9,7 +9,6 @@ import torch
 from support.checkpoints import assert_same, cast, saved, state
 from support.client import ok, problem, version_path
 from support.operations import MIB, Exchange, collect, fsck, noise, packs, sample
-from support.proxy import Proxy
 from support.relay import Fault, Relay
 
 ALWAYS = 10**9
@@ -18,13 +17,6 @@ ALWAYS = 10**9
 @pytest.fixture
 def relay(cluster):
     with contextlib.closing(Relay(cluster.store.endpoint)) as running:
-        cluster.env["AWS_ENDPOINT"] = running.url
-        yield running
-
-
-@pytest.fixture
-def proxy(cluster):
-    with contextlib.closing(Proxy(cluster.store.port)) as running:
         cluster.env["AWS_ENDPOINT"] = running.url
         yield running
 
@@ -77,16 +69,16 @@ def test_a_store_that_throttles_for_too_long_is_given_up(cluster, relay, model):
 
 
 @pytest.mark.waits
-def test_a_link_of_one_megabit_carries_a_publish_and_a_download(cluster, proxy, model):
+def test_a_link_of_one_megabit_carries_a_publish_and_a_download(cluster, store_proxy, model):
     """Each takes over half a minute in one request to the store, or would."""
     server, bodies = cluster.serve(), [saved({"w": noise(4 * MIB + 1, seed)}) for seed in range(2)]
     server.publish(model, bodies[0])
-    proxy.up.rate = proxy.down.rate = 125_000
+    store_proxy.up.rate = store_proxy.down.rate = 125_000
     with ThreadPoolExecutor() as threads:
         publish = threads.submit(server.publish, "other", bodies[1])
         assert server.original(model) == bodies[0] and publish.result()["version"] == 1
-    assert max(proxy.up.carried - 4 * MIB, proxy.down.carried) < 4.5 * MIB, "something was sent twice"
-    proxy.up.rate = proxy.down.rate = None
+    assert max(store_proxy.up.carried - 4 * MIB, store_proxy.down.carried) < 4.5 * MIB, "something was sent twice"
+    store_proxy.up.rate = store_proxy.down.rate = None
     assert server.original("other") == bodies[1]
 
 
@@ -106,29 +98,32 @@ def test_requests_to_a_far_store_overlap(cluster, relay, model):
     assert min(most.values()) >= 2, most
 
 
-def test_dropped_connections_cost_no_request(cluster, proxy, model):
+def test_dropped_connections_cost_no_request(cluster, store_proxy, model):
     server, body = cluster.serve(), saved({"w": noise(3 * MIB)})
-    proxy.up.rate = proxy.down.rate = 4 * MIB
-    for link, work in ((proxy.up, lambda: server.publish(model, body)), (proxy.down, lambda: server.original(model))):
+    store_proxy.up.rate = store_proxy.down.rate = 4 * MIB
+    for link, work in (
+        (store_proxy.up, lambda: server.publish(model, body)),
+        (store_proxy.down, lambda: server.original(model)),
+    ):
         with ThreadPoolExecutor() as threads:
             running = threads.submit(work)
             server.wait_until(lambda link=link: link.carried > MIB // 2, "the transfer to be under way")
-            proxy.drop()
+            store_proxy.drop()
     assert running.result() == body and fsck(server)["ok"]
 
 
 @pytest.mark.waits
-def test_connections_that_go_silent_cost_no_request(cluster, proxy, model):
+def test_connections_that_go_silent_cost_no_request(cluster, store_proxy, model):
     server, body = cluster.serve(), saved({"w": noise(2 * MIB)})
     server.publish(model, body)
-    proxy.down.rate, before = MIB, proxy.down.carried
+    store_proxy.down.rate, before = MIB, store_proxy.down.carried
     with ThreadPoolExecutor() as threads:
         download = threads.submit(server.original, model)
-        server.wait_until(lambda: proxy.down.carried > before + MIB // 4, "the download to be under way")
-        proxy.silent_after = b"PUT /"
+        server.wait_until(lambda: store_proxy.down.carried > before + MIB // 4, "the download to be under way")
+        store_proxy.silent_after = b"PUT /"
         publish = threads.submit(server.publish, "other", state())
-        server.wait_until(lambda: not proxy.silent_after, "a pack to be sent")
-        proxy.silence()
+        server.wait_until(lambda: not store_proxy.silent_after, "a pack to be sent")
+        store_proxy.silence()
         assert download.result() == body and publish.result()["version"] == 1
     assert fsck(server)["ok"]
 
