@@ -5,6 +5,7 @@
 //! the other readers of a rollout share it.
 
 use std::collections::VecDeque;
+use std::iter::Peekable;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -49,15 +50,20 @@ struct Download {
     memory: Memory,
     reader: Arc<Reader>,
     audience: Arc<Audience>,
-    frames: Frames,
+    frames: Peekable<Frames>,
     /// Those that have been started, in order.
     ahead: VecDeque<(FramePlan, Held)>,
     /// The bytes to read ahead: about what the last two seconds have taken.
     window: f64,
     widest_window: u64,
-    /// The frame that is being sent, and when it was asked for.
-    sending: Option<(Arc<Frame>, Instant)>,
-    sent_bytes: u64,
+    sending: Option<Sending>,
+}
+
+/// The frame that is being sent.
+struct Sending {
+    _frame: Arc<Frame>,
+    len: u64,
+    asked: Instant,
 }
 
 impl ChunkStore {
@@ -73,13 +79,12 @@ impl ChunkStore {
         let download = Download {
             memory: self.memory.clone(),
             audience: cache.get_or(plan.manifest.chunks().next().unwrap_or(plan.etag), Audience),
-            frames: Frames::new(&plan, range, reader.clone()),
+            frames: Frames::new(&plan, range, reader.clone()).peekable(),
             reader,
             ahead: VecDeque::new(),
             window: 0.0,
             widest_window: if self.bucket.is_remote() { REMOTE_WINDOW } else { LOCAL_WINDOW },
             sending: None,
-            sent_bytes: 0,
         };
         let next = |mut download: Download| async { Ok(download.next().await?.map(|bytes| (bytes, download))) };
         // A repair moves the chunk that failed, so the next download must look it up again.
@@ -91,8 +96,9 @@ impl ChunkStore {
 impl Download {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         let asked = Instant::now();
-        if let Some((_, last_asked)) = self.sending.take() {
-            let widened = self.window + 2.0 * self.sent_bytes.max(BLOCK / 2) as f64;
+        if let Some(Sending { len, asked: last_asked, .. }) = self.sending {
+            self.sending = None;
+            let widened = self.window + 2.0 * len.max(BLOCK / 2) as f64;
             self.window = (widened * (-(asked - last_asked).as_secs_f64()).exp()).min(self.widest_window as f64);
             self.read_ahead();
         }
@@ -108,8 +114,7 @@ impl Download {
         if Arc::strong_count(&self.audience) > 1 {
             self.memory.cache.keep(&frame, SHARED_FOR);
         }
-        self.sending = Some((frame, asked));
-        self.sent_bytes = bytes.len() as u64;
+        self.sending = Some(Sending { _frame: frame, len: bytes.len() as u64, asked });
         Ok(Some(bytes))
     }
 

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use indexmap::IndexMap;
 
-use super::reader::BATCH_BYTES;
 use super::{ChunkError, ChunkStore, Result};
 use crate::catalog::Location;
 use crate::codec;
@@ -82,7 +81,7 @@ impl ChunkStore {
         let shared = fetched.clone();
         let size: u64 = fetched.0.values().map(|(chunk, _)| chunk.size).sum();
         let decode = move || hashes.into_iter().map(|hash| shared.decode(hash)).collect();
-        let decoded: Result<_> = cpu::run_sized(size.min(BATCH_BYTES), decode).await;
+        let decoded: Result<_> = cpu::run_batch(size, decode).await;
         if let Err(error) = &decoded {
             self.mark_damaged(error, &fetched).await;
         }

@@ -37,33 +37,31 @@ pub struct Frames {
     reader: Arc<Reader>,
     etag: Digest,
     position: u64,
-    peeked: Option<FramePlan>,
+    is_first: bool,
 }
 
 impl Frames {
     pub fn new(plan: &Arc<Plan>, range: Range<u64>, reader: Arc<Reader>) -> Self {
         let position = range.start;
         let tasks: Box<dyn Iterator<Item = _> + Send + Sync> = Box::new(tasks_of(plan, range));
-        Self { tasks: tasks.peekable(), reader, etag: plan.etag, position, peeked: None }
+        Self { tasks: tasks.peekable(), reader, etag: plan.etag, position, is_first: true }
     }
+}
 
-    pub fn peek(&mut self) -> Option<&FramePlan> {
-        self.peeked = self.next();
-        self.peeked.as_ref()
-    }
+impl Iterator for Frames {
+    type Item = FramePlan;
 
-    pub fn next(&mut self) -> Option<FramePlan> {
-        self.peeked.take().or_else(|| self.cut())
-    }
-
-    fn cut(&mut self) -> Option<FramePlan> {
+    fn next(&mut self) -> Option<FramePlan> {
+        // The first frame is made before the status is sent, so it reaches past a header into the values.
+        let takes_any = std::mem::take(&mut self.is_first);
         let mut tasks = Vec::new();
         let mut len = 0;
         let mut chunks = HashSet::new();
         let mut reading = 0;
         // Tiny parts of many chunks fill a frame as well.
         while len < ALONE && reading < 2 * BATCH_BYTES && tasks.len() < MOST_OUTPUTS {
-            let Some(task) = self.tasks.next_if(|(_, output)| tasks.is_empty() || output.len() < ALONE) else { break };
+            let fits = |(_, output): &Task<Output>| takes_any || tasks.is_empty() || output.len() < ALONE;
+            let Some(task) = self.tasks.next_if(fits) else { break };
             len += task.1.len();
             reading += TASK_BYTES + self.reader.cost(&task.0, &mut chunks);
             tasks.push(task);

@@ -41,7 +41,7 @@ async fn decode_root(root: Bytes) -> Result<Root> {
 impl ChunkStore {
     /// For work that has begun, and so must not wait for memory: it may have a transaction, or another manifest.
     pub async fn manifest(&self, holder: HolderId) -> Result<Arc<Manifest>> {
-        let read = async { self.whole(holder, self.manifest_digest(holder).await?, None).await };
+        let read = async { self.whole(holder, self.manifest_digest(holder).await?).await };
         self.noting_damage(holder, read.await).await
     }
 
@@ -54,7 +54,7 @@ impl ChunkStore {
             if let Some(manifest) = cached.filter(|manifest| subset.is_none() || !manifest.is_paged()) {
                 return Ok(self.kept(manifest));
             } else if self.catalog.read().await?.has_format_1_manifest(holder).await? {
-                return self.whole(holder, digest, None).await;
+                return self.whole(holder, digest).await;
             }
             let index = match &*self.memory.cache.once(digest, self.open_root(digest)).await? {
                 Opened::Whole(manifest) => return Ok(manifest.clone()),
@@ -68,7 +68,11 @@ impl ChunkStore {
             // The share is waited for apart from the reading, so that whoever must not wait can still do that.
             let admit = self.memory.admit(Use::Manifest, index.weight());
             let share = self.memory.cache.once(digest, admit).await?;
-            self.whole(holder, digest, Some(share)).await
+            let read = async {
+                let manifest = index.whole(&|pages| self.pages(pages).boxed()).await?;
+                Ok::<_, ChunkError>(self.counted(manifest, Some(share)))
+            };
+            Ok(self.kept(self.memory.cache.once(digest, read).await?))
         };
         self.noting_damage(holder, read.await).await
     }
@@ -93,9 +97,8 @@ impl ChunkStore {
         self.opened(digest, root).await.map(drop)
     }
 
-    async fn whole(&self, holder: HolderId, digest: Digest, share: Option<Arc<Share>>) -> Result<Arc<Manifest>> {
-        let read =
-            async { self.read_manifest(holder, digest).await.map(|stored| self.counted(stored.manifest, share)) };
+    async fn whole(&self, holder: HolderId, digest: Digest) -> Result<Arc<Manifest>> {
+        let read = async { self.read_manifest(holder, digest).await.map(|stored| self.counted(stored.manifest, None)) };
         Ok(self.kept(self.memory.cache.once(digest, read).await?))
     }
 

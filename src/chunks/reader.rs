@@ -142,7 +142,7 @@ impl Reader {
         hashes.retain(|hash| !kept.contains_key(hash));
         let fetched = Arc::new(self.store.fetch(&hashes, &self.locations).await?);
         let mut decoder = Decoder { fetched: fetched.clone(), kept, reader: self.clone() };
-        let outcome = cpu::run_sized(cost.min(BATCH_BYTES), move || work(&mut decoder)).await;
+        let outcome = cpu::run_batch(cost, move || work(&mut decoder)).await;
         if let Err(error) = &outcome {
             self.store.mark_damaged(error, &fetched).await;
         }

@@ -45,20 +45,22 @@ pub async fn run_apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'sta
     outcome.await
 }
 
-/// Runs work whose time goes with its `bytes`: here, on the pool, or apart. So small work never waits behind large.
+/// Runs one batch of work on some `bytes`: here if they are few, so that small work never waits behind large.
+pub async fn run_batch<T: Send + 'static>(bytes: u64, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if bytes <= QUICK { work() } else { run(work).await }
+}
+
+/// The same for work that may be of any length, which runs apart if it is long.
 pub async fn run_sized<T: Send + 'static>(bytes: u64, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if bytes <= QUICK {
-        work()
-    } else if bytes <= LONG {
-        run(work).await
-    } else {
-        let trimmed = move || {
-            // What an earlier stage of the same work has freed would otherwise add to the peak.
-            mimalloc::collect(bytes > 8 * LONG);
-            work()
-        };
-        run_apart(trimmed).await
+    if bytes <= LONG {
+        return run_batch(bytes, work).await;
     }
+    let trimmed = move || {
+        // What an earlier stage of the same work has freed would otherwise add to the peak.
+        mimalloc::collect(bytes > 8 * LONG);
+        work()
+    };
+    run_apart(trimmed).await
 }
 
 fn package<T: Send + 'static>(

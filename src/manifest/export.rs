@@ -8,8 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use indexmap::IndexMap;
 
-use super::{Download, ManifestError, Result, Ties};
-use super::{File, Item, Manifest};
+use super::{Download, Item, Manifest, ManifestError, Result, Ties};
 use crate::convert::{Conversion, convert};
 use crate::formats::write::{self, Contents, Described, Format, Segment, WriteError};
 use crate::records::{Digest, Recipe, Warning};
@@ -238,7 +237,8 @@ impl Plan {
         Arc::new(Self { len: spans.iter().map(|span| span.len(&manifest)).sum(), manifest, spans, etag })
     }
 
-    pub fn of_file(manifest: &Arc<Manifest>, file: &File) -> Arc<Self> {
+    pub fn of_file(manifest: &Arc<Manifest>, index: usize) -> Arc<Self> {
+        let file = &manifest.files[index];
         let spans = file.extents.iter().map(|&(storage, offset, len)| Span::Extent(storage, offset, len));
         Self::new(manifest.clone(), spans.collect(), file.sha256)
     }

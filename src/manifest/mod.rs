@@ -115,6 +115,10 @@ impl Manifest {
         self.storages.iter().flat_map(|storage| storage.chunks.iter().copied())
     }
 
+    pub fn file_index(&self, sha256: Digest) -> Option<usize> {
+        self.files.iter().position(|file| file.sha256 == sha256)
+    }
+
     /// Roughly its size in memory.
     pub fn weight(&self) -> u64 {
         self.share.as_ref().map_or_else(|| self.measure(), |share| share.bytes())

@@ -21,9 +21,7 @@ use anyhow::Context;
 pub use derive::{Derive, DeriveError};
 pub use error::{Error, Result};
 pub use export::{Export, ExportError, Planned, Prepared};
-pub use ingest::{
-    Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool, take_frames,
-};
+pub use ingest::{Draft, DraftRef, Ingest, IngestError, Labels, NewFile, Options, Publish, Published, Spool};
 pub use lookup::LookupError;
 use lookup::{find_model, find_version, lock};
 pub use maintain::Maintain;

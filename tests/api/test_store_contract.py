@@ -14,7 +14,8 @@ from support.tus import TUS, append, begin
 @pytest.fixture(params=["folder", "s3", "azurite"])
 def deployment(request, tmp_path):
     store = None if request.param == "folder" else request.getfixturevalue(request.param)
-    with contextlib.closing(Deployment(tmp_path, store=store)) as private:
+    postgres = request.getfixturevalue("postgres") if request.param == "s3" else None
+    with contextlib.closing(Deployment(tmp_path, postgres, store)) as private:
         yield private
 
 

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 use crate::catalog::Catalog;
 use crate::chunks::{ChunkError, ChunkStore};
 use crate::cpu;
-use crate::manifest::{Download, File, Manifest, Plan, Selected};
+use crate::manifest::{Download, Manifest, Plan, Selected};
 use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId, Recipe, Status, Version, VersionRef, quoted};
 use crate::registry::{Error, Result};
@@ -92,12 +92,12 @@ fn original_of(version: &Version) -> Result<HolderId, ExportError> {
         .ok_or_else(|| ExportError::OriginalReleased(version.at()))
 }
 
-fn file_of<'a>(version: &Version, source: &'a Manifest, name: &str) -> Result<&'a File> {
+/// The index of an uploaded file in the version's source.
+fn file_of(version: &Version, source: &Manifest, name: &str) -> Result<usize> {
     let uploaded = version.summary.files.iter().find(|file| file.name == name);
     let uploaded = uploaded.ok_or_else(|| Error::not_found("file", name))?;
     // By content, because a repair may have brought the file under another name.
-    let file = source.files.iter().find(|file| file.sha256 == uploaded.sha256);
-    Ok(file.ok_or_else(|| ExportError::OriginalReleased(version.at()))?)
+    Ok(source.file_index(uploaded.sha256).ok_or_else(|| ExportError::OriginalReleased(version.at()))?)
 }
 
 /// Gives weights and files back, and compares them.
@@ -212,13 +212,11 @@ impl Export {
 
     pub async fn prepare_file(&self, version: &Version, name: &str) -> Result<Prepared> {
         let manifest = self.manifest(version.ids.source).await?;
-        let file = file_of(version, &manifest, name)?;
-        let sha256 = file.sha256;
-        let plan = move |manifest: Arc<Manifest>| {
-            let file = manifest.files.iter().find(|file| file.sha256 == sha256).expect("it was just found");
-            Ok(Plan::of_file(&manifest, file))
-        };
-        let planned = self.plan_once(manifest.clone(), sha256, 96 * file.extents.len() as u64, plan).await?;
+        let index = file_of(version, &manifest, name)?;
+        let sha256 = manifest.files[index].sha256;
+        let bytes = 96 * manifest.files[index].extents.len() as u64;
+        let plan = move |manifest: Arc<Manifest>| Ok(Plan::of_file(&manifest, index));
+        let planned = self.plan_once(manifest, sha256, bytes, plan).await?;
         let own = name
             .rsplit_once('.')
             .map(|(_, extension)| extension)
@@ -239,8 +237,8 @@ impl Export {
         sha256: Digest,
     ) -> Result<Option<BoxStream<'static, Result<Bytes>>>> {
         let manifest = self.chunks.manifest(holder).await?;
-        let Some(file) = manifest.files.iter().find(|file| file.sha256 == sha256) else { return Ok(None) };
-        self.stream_whole(Plan::of_file(&manifest, file)).await.map(Some)
+        let Some(index) = manifest.file_index(sha256) else { return Ok(None) };
+        self.stream_whole(Plan::of_file(&manifest, index)).await.map(Some)
     }
 
     async fn stream_whole(&self, plan: Arc<Plan>) -> Result<BoxStream<'static, Result<Bytes>>> {

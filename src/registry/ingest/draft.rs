@@ -56,7 +56,10 @@ async fn begin<'a>(ingest: &Ingest, output: &'a mut Option<Output>) -> Result<&'
 }
 
 /// The next frames of a body, which are shorter than `len` together only at its end.
-pub async fn take_frames(body: &mut (impl Stream<Item = Result<Bytes>> + Unpin), len: usize) -> Result<Vec<Bytes>> {
+pub(super) async fn take_frames(
+    body: &mut (impl Stream<Item = Result<Bytes>> + Unpin),
+    len: usize,
+) -> Result<Vec<Bytes>> {
     let mut frames = Vec::new();
     let mut taken = 0;
     while taken < len

@@ -16,7 +16,7 @@ mod spool_writer;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use draft::{Draft, take_frames};
+pub use draft::Draft;
 pub use keyed::{DraftRef, NewFile};
 pub use options::{Labels, Options, Publish};
 pub use publish::Published;

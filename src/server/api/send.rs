@@ -13,10 +13,7 @@ use tokio::sync::oneshot;
 use super::App;
 use super::problem::{Answer, Problem};
 use crate::records::Version;
-use crate::registry::{Prepared, take_frames};
-
-/// What is read before the status is sent: more than the header of a usual model.
-const FIRST_BYTES: usize = 512 << 10;
+use crate::registry::Prepared;
 
 /// A name that differs whenever the bytes do, because some clients cache by name alone.
 pub fn file_name(version: &Version, prepared: &Prepared) -> String {
@@ -59,13 +56,11 @@ pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) ->
     ];
     let mut body = Body::empty();
     if request.method != Method::HEAD {
-        // A failure in the first bytes can still be a status. A later one cuts the body short of its length.
+        // A failure in the first frame can still be a status. A later one cuts the body short of its length.
         let mut bytes = app.registry.export.stream(prepared, part).await?;
-        let first = take_frames(&mut bytes, FIRST_BYTES).await?;
+        let first = bytes.try_next().await?;
         let sent = app.telemetry.downloaded.clone();
-        let bytes = stream::iter(first.into_iter().map(Ok))
-            .chain(bytes)
-            .inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
+        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
         body = Body::from_stream(one_at_a_time(
             bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")),
         ));
