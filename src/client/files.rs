@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::TryStreamExt;
-use sha2::{Digest as _, Sha256};
 
 use super::{Failure, progress};
 use crate::cpu;
 use crate::formats::write::Format;
 use crate::formats::{Region, Upload, UploadedFile};
-use crate::records::{Digest, check_file_name};
+use crate::records::{Sha256, check_file_name};
 
 /// Opens and hashes files and folders. A file is named as it is; those in a folder, by their path within it.
 pub async fn open(paths: &[PathBuf], most: usize) -> Result<Upload> {
@@ -35,7 +34,7 @@ pub async fn open(paths: &[PathBuf], most: usize) -> Result<Upload> {
             bar.inc(block.len() as u64);
         };
         region.for_each_block(absorb).with_context(|| format!("cannot read {name}"))?;
-        anyhow::Ok(UploadedFile { name, region, sha256: Digest(hasher.finalize().into()) })
+        anyhow::Ok(UploadedFile { name, region, sha256: hasher.finish() })
     };
     Ok(Upload { files: cpu::map(found.into_iter().map(|file| vec![file]).collect(), hash).try_concat().await? })
 }

@@ -11,12 +11,11 @@ use indicatif::ProgressBar;
 use reqwest::header::{IF_RANGE, RANGE};
 use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
-use sha2::{Digest as _, Sha256};
 
 use super::{Client, Failure, files, header, progress};
 use crate::formats::Region;
 use crate::manifest::Download;
-use crate::records::{Digest, FileInfo, Version};
+use crate::records::{Digest, FileInfo, Sha256, Version};
 
 pub struct Pulled {
     pub path: PathBuf,
@@ -117,7 +116,7 @@ impl Partial {
         while let Err(error) = self.attempt(client, url, bar).await {
             retries.wait(Failure::of(error), self.len, bar).await?;
         }
-        Ok(Digest(self.hasher.clone().finalize().into()))
+        Ok(self.hasher.clone().finish())
     }
 
     async fn attempt(&mut self, client: &Client, url: &Url, bar: &ProgressBar) -> Result<()> {

@@ -37,6 +37,29 @@ impl Digest {
     }
 }
 
+/// SHA-256 from ring, whose assembly keeps it fast on processors that have no instructions for it.
+#[derive(Clone)]
+pub struct Sha256(ring::digest::Context);
+
+impl Sha256 {
+    pub fn new() -> Self {
+        Self(ring::digest::Context::new(&ring::digest::SHA256))
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn with(mut self, bytes: impl AsRef<[u8]>) -> Self {
+        self.update(bytes.as_ref());
+        self
+    }
+
+    pub fn finish(self) -> Digest {
+        Digest(self.0.finish().as_ref().try_into().expect("it has 256 bits"))
+    }
+}
+
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex::encode(self.0))

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use sha2::{Digest as _, Sha256};
 
 use crate::chunks::{Decoded, tasks_of};
 use crate::cpu;
 use crate::manifest::{Output, Plan, Selected};
-use crate::records::Digest;
+use crate::records::{Digest, Sha256};
 use crate::registry::{Export, Prepared, Result};
 
 impl Export {
@@ -52,8 +51,8 @@ impl Export {
         let key = Digest::of_json(&("sha256", prepared.plan.etag));
         let len = prepared.plan.len;
         let compute = async {
-            let absorb = |hasher: Sha256, bytes: Bytes| cpu::run(move || Ok(hasher.chain_update(bytes)));
-            Ok(self.stream(prepared, 0..len).await?.try_fold(Sha256::new(), absorb).await?.finalize().to_vec())
+            let absorb = |hasher: Sha256, bytes: Bytes| cpu::run(move || Ok(hasher.with(bytes)));
+            Ok(self.stream(prepared, 0..len).await?.try_fold(Sha256::new(), absorb).await?.finish().0.to_vec())
         };
         Ok(self.cached(key, compute).await?[..].try_into().map(Digest).map_err(io::Error::other)?)
     }

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
-use sha2::{Digest as _, Sha256};
 
 use super::accept::Identity;
 use super::draft::take_frames;
@@ -18,7 +17,7 @@ use crate::catalog::{Conn, DraftFile, DraftRow};
 use crate::chunks::{Lease, Stager};
 use crate::cpu;
 use crate::formats::limits;
-use crate::records::{Digest, DraftInfo, DraftKey, FileInfo, HolderId, ModelName, Time, check_file_name};
+use crate::records::{Digest, DraftInfo, DraftKey, FileInfo, HolderId, ModelName, Sha256, Time, check_file_name};
 use crate::registry::{Caller, Error, LookupError, Result, Stopwatch};
 use crate::tensor::BLOCK;
 
@@ -142,11 +141,11 @@ impl Ingest {
                 return Err(IngestError::TooLarge(file.max_size).into());
             }
             let shared = bytes.clone();
-            let hashing = cpu::run(move || hasher.chain_update(shared));
+            let hashing = cpu::run(move || hasher.with(shared));
             chunks.extend(stager.add(bytes).await?.iter().map(|chunk| chunk.hash));
             hasher = hashing.await;
         }
-        let sha256 = Digest(hasher.finalize().into());
+        let sha256 = hasher.finish();
         if let Some(&stated) = file.stated.iter().find(|&&stated| stated != sha256) {
             return Err(IngestError::DigestMismatch { stated, found: sha256 }.into());
         }

@@ -7,11 +7,10 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use sha2::{Digest as _, Sha256};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::formats::{Recent, Region};
-use crate::records::Digest;
+use crate::records::{Digest, Sha256};
 
 pub(super) struct SpoolWriter {
     /// Where it goes, without an end.
@@ -81,7 +80,7 @@ impl SpoolWriter {
     }
 
     pub async fn finish(mut self) -> io::Result<(Region, Digest)> {
-        Ok((self.written().await?, Digest(finished(&mut self.hashing).await?.finalize().into())))
+        Ok((self.written().await?, finished(&mut self.hashing).await?.finish()))
     }
 }
 
@@ -132,7 +131,7 @@ mod tests {
             assert_eq!(file.held(), held.start.max(held.end.saturating_sub(keep))..held.end);
         }
         let (region, sha256) = file.finish().await.unwrap();
-        assert_eq!((region.len(), sha256.0), (sent.len() as u64, Sha256::digest(&sent).into()));
+        assert_eq!((region.len(), sha256), (sent.len() as u64, Sha256::new().with(&sent).finish()));
         for (offset, expected) in (0..).zip(sent.windows(2)) {
             let in_hole = holes.iter().any(|hole| hole.contains(&offset) || hole.contains(&(offset + 1)));
             let mut found = [0; 2];

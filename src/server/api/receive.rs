@@ -6,7 +6,6 @@ use axum::body::Body;
 use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use sha2::{Digest as _, Sha256};
 use tokio::task::yield_now;
 
 use super::App;
@@ -15,7 +14,7 @@ use super::extract::Route;
 use super::problem::{Answer, Problem};
 use crate::formats::ReadError;
 use crate::manifest::ManifestError;
-use crate::records::Digest;
+use crate::records::{Digest, Sha256};
 use crate::registry::{Draft, Error, IngestError, Result};
 
 /// The parser holds everything between files in memory. This is far more than a part's headers and one read.
@@ -47,7 +46,7 @@ pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, 
             epilogue += frame.len() as u64;
         }
         drop(body);
-        whole = hasher.map(|hasher| Digest(hasher.finalize().into()));
+        whole = hasher.map(|hasher| hasher.finish());
     } else {
         draft.add(route.text("ref").unwrap_or("checkpoint"), body).await?;
     }

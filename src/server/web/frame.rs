@@ -7,8 +7,8 @@ use axum::response::{Html, IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use sha2::{Digest, Sha256};
 
+use crate::records::Sha256;
 use crate::registry::Caller;
 
 const STYLE: &str = include_str!("style.css");
@@ -16,7 +16,7 @@ const SCRIPT: &str = include_str!("copy.js");
 const LOGO: &str = "M8 1 15 5v1.5H1V5zM2.5 7.5h2v5h-2zM7 7.5h2v5H7zM11.5 7.5h2v5h-2zM1 13.5h14V15H1z";
 
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, script] = [STYLE, SCRIPT].map(|text| STANDARD.encode(Sha256::digest(text)));
+    let [style, script] = [STYLE, SCRIPT].map(|text| STANDARD.encode(Sha256::new().with(text).finish().0));
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; img-src data:; \
          form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
