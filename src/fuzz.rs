@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use zip::write::SimpleFileOptions;
 
-use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile};
+use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile, read_values};
 use crate::normalize::{Flattened, Naming, open, select};
 use crate::records::Digest;
 use crate::tensor::Value;
@@ -22,10 +22,11 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
     let checkpoint = open(&upload, Some(files[0].0), &scratch()?)?.checkpoint;
     let flat = Flattened::of(&checkpoint.root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
-        let Value::Tensor(view) = value else { continue };
-        for elements in [0..view.numel().min(64), view.numel().saturating_sub(64)..view.numel()] {
-            let is_sane = view.len() < 1 << 60;
-            assert!(!is_sane || view.read(&checkpoint.storages[view.storage as usize].region, elements).is_ok());
+        assert!(!matches!(value, Value::Shard(_)), "every shard is joined or refused");
+        let Value::Tensor(layout) = value else { continue };
+        for elements in [0..layout.numel().min(64), layout.numel().saturating_sub(64)..layout.numel()] {
+            let is_sane = layout.len() < 1 << 60;
+            assert!(!is_sane || read_values(&checkpoint.storages, layout, elements).is_ok());
         }
     }
     if !flat.leaves.is_empty()

@@ -1,11 +1,13 @@
 //! Streams parts of stored tensors through a function, in order. Fetching, decoding and that function overlap, and
 //! each batch takes its share of memory before it starts.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::{Arc, Weak};
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 
 use super::fetch::{Fetched, Locations};
@@ -21,6 +23,9 @@ use crate::tensor::{BLOCK, steps};
 pub(super) const BATCH_BYTES: u64 = 4 * BLOCK;
 /// The memory that one chunk's location takes.
 const LOCATION_BYTES: u64 = 256;
+/// A chunk of which a slice leaves this much is decoded apart, for the batches that want the rest.
+const WORTH_SHARING: u64 = BLOCK / 4;
+/// How many of those are held, beyond twice as many as the last batch took.
 const RECENT_CHUNKS: usize = 4;
 
 /// Some parts, and what the function needs to know about them.
@@ -33,7 +38,6 @@ pub(super) struct Decoder {
     fetched: Arc<Fetched>,
     /// Those that were only partly used, which later parts are likely to want too.
     kept: HashMap<Digest, Bytes>,
-    reader: Arc<Reader>,
 }
 
 impl Decoder {
@@ -41,13 +45,12 @@ impl Decoder {
         chunks.into_iter().map(|(hash, range)| self.get(hash, range)).collect()
     }
 
-    fn get(&mut self, hash: Digest, range: std::ops::Range<usize>) -> Result<Bytes> {
+    fn get(&mut self, hash: Digest, range: Range<usize>) -> Result<Bytes> {
         if let Some(plain) = self.kept.get(&hash) {
             return Ok(plain.slice(range));
         }
         let plain = self.fetched.decode(hash)?;
         if range.len() < plain.len() {
-            self.reader.remember(hash, plain.clone());
             self.kept.insert(hash, plain.clone());
         }
         Ok(plain.slice(range))
@@ -60,25 +63,25 @@ pub(super) struct Reader {
     locations: Locations,
     _share: Share,
     _plan: Option<Arc<Plan>>,
-    /// The last chunks that were only partly used, for the next batch.
-    recent: Mutex<VecDeque<Recent>>,
+    /// The shared chunks that were last used, oldest first.
+    recent: Mutex<IndexMap<Digest, Held>>,
 }
 
-struct Recent {
-    hash: Digest,
-    chunk: Weak<(Bytes, Share)>,
-    _held: Held,
+/// A chunk that several batches each take a part of.
+struct SharedChunk {
+    plain: Bytes,
+    _share: Share,
 }
 
 /// The chunks that some tasks read.
 fn hashes_of<T>(tasks: impl Iterator<Item = impl std::borrow::Borrow<Task<T>>>) -> Vec<Digest> {
     let mut hashes = Vec::new();
-    // Every slice of a strided view has the same chunks.
-    let mut strided = HashSet::new();
+    // Every slice that is gathered from a view has the same chunks.
+    let mut gathered = HashSet::new();
     for task in tasks {
         for slice in task.borrow().0.iter().flat_map(Part::slices) {
             let chunks = slice.hashes();
-            if slice.view.strides.is_none() || strided.insert((chunks.as_ptr().addr(), chunks.len())) {
+            if !slice.is_gathered() || gathered.insert((chunks.as_ptr().addr(), chunks.len())) {
                 hashes.extend(chunks);
             }
         }
@@ -106,7 +109,7 @@ impl Reader {
     pub fn cost(&self, parts: &[Part], counted: &mut HashSet<Digest>) -> u64 {
         let mut cost = 0;
         for slice in parts.iter().flat_map(Part::slices) {
-            if slice.view.strides.is_some() {
+            if slice.is_gathered() {
                 cost += slice.weight();
             }
             for hash in if slice.needs_spool() { &[] } else { slice.hashes() } {
@@ -121,27 +124,39 @@ impl Reader {
         cost
     }
 
-    fn remember(&self, hash: Digest, plain: Bytes) {
+    /// Decodes a chunk once, however many batches want it at a time.
+    async fn shared(&self, hash: Digest, most_held: usize) -> Result<(Digest, Arc<SharedChunk>)> {
         let memory = &self.store.memory;
-        let share = memory.charge(Use::Batch, plain.len() as u64);
-        let chunk = Arc::new((plain, share));
-        let entry = Recent { hash, chunk: Arc::downgrade(&chunk), _held: memory.cache.hold(chunk) };
+        let decode = async {
+            let plain = self.store.get(vec![hash], &self.locations).await?.remove(0);
+            Result::<_>::Ok(SharedChunk { _share: memory.charge(Use::Batch, plain.len() as u64), plain })
+        };
+        let chunk = memory.cache.once(hash, decode).await?;
         let mut recent = self.recent.lock();
-        recent.push_front(entry);
-        recent.truncate(RECENT_CHUNKS);
+        recent.shift_remove(&hash);
+        recent.insert(hash, memory.cache.hold(chunk.clone()));
+        let stale = recent.len().saturating_sub(most_held);
+        recent.drain(..stale);
+        Ok((hash, chunk))
     }
 
     async fn decoding<R: Send + 'static>(
-        self: &Arc<Self>,
-        mut hashes: Vec<Digest>,
+        &self,
+        wanted: ChunkRanges,
         cost: u64,
         work: impl FnOnce(&mut Decoder) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        let recall = |recent: &Recent| Some((recent.hash, recent.chunk.upgrade()?.0.clone()));
-        let kept: HashMap<Digest, Bytes> = self.recent.lock().iter().filter_map(recall).collect();
-        hashes.retain(|hash| !kept.contains_key(hash));
-        let fetched = Arc::new(self.store.fetch(&hashes, &self.locations).await?);
-        let mut decoder = Decoder { fetched: fetched.clone(), kept, reader: self.clone() };
+        let leaves_much = |(hash, range): &&(Digest, Range<usize>)| {
+            self.locations.get(hash).is_some_and(|chunk| chunk.size >= range.len() as u64 + WORTH_SHARING)
+        };
+        let partial: IndexSet<Digest> = wanted.iter().filter(leaves_much).map(|(hash, _)| *hash).collect();
+        let hashes = Vec::from_iter(wanted.into_iter().map(|(hash, _)| hash).filter(|hash| !partial.contains(hash)));
+        let most_held = RECENT_CHUNKS + 2 * partial.len();
+        let sharing = stream::iter(partial).map(|hash| self.shared(hash, most_held)).buffer_unordered(8).try_collect();
+        let (shared, fetched): (Vec<_>, _) = tokio::try_join!(sharing, self.store.fetch(&hashes, &self.locations))?;
+        let fetched = Arc::new(fetched);
+        let kept = shared.iter().map(|(hash, chunk)| (*hash, chunk.plain.clone())).collect();
+        let mut decoder = Decoder { fetched: fetched.clone(), kept };
         let outcome = cpu::run_batch(cost, move || work(&mut decoder)).await;
         if let Err(error) = &outcome {
             self.store.mark_damaged(error, &fetched).await;
@@ -157,9 +172,9 @@ impl Reader {
             let window = window.start.max(span.start)..window.end;
             let place = region.after(window.start - span.start);
             let chunks = slice.chunks(window);
-            let hashes = chunks.iter().map(|(hash, _)| *hash).collect();
+            let wanted = chunks.clone();
             let write = move |decoder: &mut Decoder| Ok(place.write_at(0, &contiguous(decoder.get_all(chunks)?))?);
-            self.decoding(hashes, BATCH_BYTES, write).await?;
+            self.decoding(wanted, BATCH_BYTES, write).await?;
         }
         Ok(region)
     }
@@ -171,12 +186,12 @@ impl Reader {
         cost: u64,
         work: impl FnOnce(Decoded<T>) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        let mut hashes = Vec::new();
+        let mut wanted = Vec::new();
         for slice in tasks.iter().flat_map(|(parts, _)| parts).flat_map(Part::slices).collect::<Vec<_>>() {
             if slice.needs_spool() {
                 slice.spooled.get_or_try_init(|| self.spool(&slice)).await?;
             } else {
-                hashes.extend(slice.hashes());
+                wanted.extend(slice.chunks(slice.span()));
             }
         }
         let decode = move |decoder: &mut Decoder| {
@@ -185,7 +200,7 @@ impl Reader {
             };
             work(&mut tasks.into_iter().map(with_values))
         };
-        self.decoding(hashes, cost, decode).await
+        self.decoding(wanted, cost, decode).await
     }
 }
 

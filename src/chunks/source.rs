@@ -14,11 +14,16 @@ use crate::manifest::{Manifest, Output, Plan};
 use crate::records::Digest;
 use crate::tensor::{BLOCK, Layout, Run, View};
 
+/// The most that the pieces side by side in one step may take of their chunks.
+const WIDEST: u64 = 32 * BLOCK;
+
 /// A stored tensor, to take parts of.
 pub struct Source {
     manifest: Arc<Manifest>,
     layout: Arc<Layout>,
-    /// For each view that is strided and large: its extent, decoded once for all parts.
+    /// Whether so many pieces lie side by side that a chunk of each would be too much to hold.
+    is_wide: bool,
+    /// For each view that needs it: its extent, decoded once for all parts.
     spooled: Box<[OnceCell<Region>]>,
 }
 
@@ -35,6 +40,7 @@ pub(super) struct Slice<'a> {
     pub spooled: &'a OnceCell<Region>,
     /// Of the view's storage.
     chunks: &'a [Digest],
+    is_wide: bool,
     elements: Range<u64>,
 }
 
@@ -57,7 +63,9 @@ impl Source {
     pub fn new(manifest: &Arc<Manifest>, layout: impl Into<Arc<Layout>>) -> Arc<Self> {
         let layout = layout.into();
         let spooled = layout.views().map(|_| OnceCell::new()).collect();
-        Arc::new(Self { manifest: manifest.clone(), layout, spooled })
+        let first_step = layout.runs(0..layout.numel().min(layout.step()));
+        let width: u64 = first_step.iter().map(|run| layout.view(run.view).len().min(BLOCK)).sum();
+        Arc::new(Self { manifest: manifest.clone(), layout, is_wide: width > WIDEST, spooled })
     }
 
     pub fn part(self: &Arc<Self>, elements: Range<u64>) -> Part {
@@ -67,7 +75,7 @@ impl Source {
     fn slice(&self, run: &Run) -> Slice<'_> {
         let view = self.layout.view(run.view);
         let chunks = &self.manifest.storages[view.storage as usize].chunks;
-        Slice { view, spooled: &self.spooled[run.view], chunks, elements: run.elements.clone() }
+        Slice { view, spooled: &self.spooled[run.view], chunks, is_wide: self.is_wide, elements: run.elements.clone() }
     }
 }
 
@@ -78,8 +86,9 @@ impl Part {
 
     /// The chunks that hold it, if their bytes are its values as they stand. Equal lists mean equal values.
     pub fn chunks(&self) -> Option<ChunkRanges> {
-        self.source.layout.whole().filter(|view| view.is_plain())?;
-        Some(self.slices().flat_map(|slice| slice.chunks(slice.span())).collect())
+        let [run] = &self.source.layout.runs(self.elements.clone())[..] else { return None };
+        let slice = self.source.slice(run);
+        (slice.view.is_plain() && !slice.is_wide).then(|| slice.chunks(slice.span()))
     }
 
     pub(super) fn values(&self, decoder: &mut Decoder) -> Result<Bytes> {
@@ -92,15 +101,20 @@ impl Slice<'_> {
         (self.elements.end - self.elements.start) * self.view.dtype.size()
     }
 
+    /// Whether it is picked out of its view's whole extent.
+    pub fn is_gathered(&self) -> bool {
+        self.view.strides.is_some() || self.is_wide
+    }
+
     /// The bytes of the storage that it is read from.
     pub fn span(&self) -> Range<u64> {
         let start = self.view.offset + self.elements.start * self.view.dtype.size();
-        if self.view.strides.is_some() { self.view.extent() } else { start..start + self.len() }
+        if self.is_gathered() { self.view.extent() } else { start..start + self.len() }
     }
 
     /// Whether its span is too large to decode with a batch.
     pub fn needs_spool(&self) -> bool {
-        self.view.strides.is_some() && self.span().end - self.span().start > 2 * BATCH_BYTES
+        self.is_wide || (self.is_gathered() && self.span().end - self.span().start > 2 * BATCH_BYTES)
     }
 
     /// The memory that reading it takes.

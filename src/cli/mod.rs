@@ -17,6 +17,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 /// A model checkpoint registry that understands what it stores
@@ -109,6 +110,9 @@ pub fn main() -> ExitCode {
         reason = "the provider that replaces ring is a large C build, and only adds post-quantum key exchange"
     )]
     rustls::crypto::ring::default_provider().install_default().ok();
+    // The usual limit of 1,024 open files is fewer than a cluster's readers, or its ranks' files. The system may refuse.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
     crate::cpu::start(match &cli.command {
         Command::Serve(serve) => serve.threads(),
         Command::Worker(work) => work.threads(),

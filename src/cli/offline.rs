@@ -12,16 +12,16 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use futures_util::TryStreamExt;
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use super::{describe, output};
 use crate::analysis::TensorInfo;
 use crate::client::{Failure, files, progress};
 use crate::cpu;
 use crate::formats::write::Format;
-use crate::formats::{Region, limits};
-use crate::manifest::{Download, Inspection, Output, Plan, Reading, Selected, inspect};
+use crate::formats::{Storage, Upload, read_values};
+use crate::manifest::{Download, Inspection, Output, Parsed, Plan, Reading, Scope, Selected};
 use crate::tensor::BLOCK;
-use crate::tensor::Run;
 
 #[derive(clap::Args)]
 struct Input {
@@ -33,12 +33,15 @@ struct Input {
 }
 
 impl Input {
-    async fn read(self) -> Result<Inspection> {
-        self.reading.naming()?;
-        let upload = files::open(&self.files, limits::FILES).await?;
+    async fn parse(self, upload: Upload) -> Result<Parsed> {
         let _bar = progress::waiting("reading");
-        Ok(inspect(upload, self.reading, std::env::temp_dir(), Arc::default(), |_| {}).await?)
+        Ok(Parsed::of(upload, self.reading, std::env::temp_dir()).await?)
     }
+}
+
+async fn scan(parsed: Parsed, scope: Scope) -> Result<Inspection> {
+    let _bar = progress::waiting("reading");
+    Ok(parsed.scan(scope).await?)
 }
 
 #[derive(clap::Args)]
@@ -49,7 +52,9 @@ pub struct Inspect {
 
 impl Inspect {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let inspection = self.input.read().await?;
+        self.input.reading.naming()?;
+        let upload = files::open(&self.input.files).await?;
+        let inspection = scan(self.input.parse(upload).await?, Scope::Everything(Arc::default())).await?;
         let Inspection { manifest, summary, scores, .. } = &inspection;
         let tensors: Vec<_> = manifest.weights.entries.iter().map(|weight| TensorInfo::new(manifest, weight)).collect();
         if as_json {
@@ -87,36 +92,25 @@ impl Convert {
         };
         let recipe = download.casting.recipe(None)?;
         let destination = files::destination(&path)?;
-        let Inspection { manifest, summary, regions, .. } = input.read().await?;
-        let mut selected = Selected::new(Arc::new(manifest), &download, recipe.as_ref())?;
-        let regions = regions.into();
-        // A format's refusal comes before the pass for the CRCs.
-        let size = selected.plan()?.len;
-        let lacking: Vec<_> = selected.lacking_crcs().collect();
-        let bar = progress::bar("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
-        for (index, plan) in lacking {
-            let mut crc = crc32fast::Hasher::new();
-            render(&plan, &regions, |bytes| {
-                crc.update(bytes);
-                bar.inc(bytes.len() as u64);
-                Ok(())
-            })
-            .await?;
-            selected.contents.tensors[index].crc32 = crc.finalize();
-        }
-        let plan = selected.plan()?;
-        let write = async {
-            let folder = destination.parent().unwrap_or(Path::new("/"));
-            let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            let mut writer = bar.wrap_write(BufWriter::new(file.as_file()));
-            render(&plan, &regions, |bytes| writer.write_all(bytes)).await?;
-            writer.flush()?;
-            drop(writer);
-            file.as_file().sync_all()?;
-            anyhow::Ok(file.persist(&destination)?)
+        input.reading.naming()?;
+        let upload = files::list(&input.files)?;
+        let parsed = input.parse(upload).await?;
+        let storages = parsed.storages.clone();
+        let write = async |manifest| {
+            let mut selected = Selected::new(Arc::new(manifest), &download, recipe.as_ref())?;
+            let file = write(&mut selected, &storages, &destination).await?;
+            anyhow::Ok((selected, file))
         };
-        write.await.with_context(|| format!("cannot write {}", path.display()))?;
-        drop(bar);
+        // A cast needs the tensors' statistics first, and a zip their CRCs. Otherwise the scan only checks them.
+        let (summary, (selected, file)) = if recipe.is_some() || download.format.is_some_and(Format::is_zip) {
+            let Inspection { manifest, summary, .. } = scan(parsed, Scope::Weights).await?;
+            (summary, write(manifest).await?)
+        } else {
+            let writing = write(parsed.manifest().clone());
+            let checking = cpu::spawn(async { Ok(parsed.scan(Scope::Weights).await?.summary) });
+            tokio::try_join!(checking, writing)?
+        };
+        let size = keep(file, &destination).with_context(|| format!("cannot write {}", path.display()))?;
 
         let format = selected.format.extension();
         let tensors = selected.contents.names.len();
@@ -133,23 +127,57 @@ impl Convert {
     }
 }
 
+/// Writes a download to a temporary file beside its destination.
+async fn write(selected: &mut Selected, storages: &Arc<[Storage]>, destination: &Path) -> Result<NamedTempFile> {
+    // A format's refusal comes before the pass for the CRCs.
+    let size = selected.plan()?.len;
+    let lacking: Vec<_> = selected.lacking_crcs().collect();
+    let bar = progress::bar("converting", size + lacking.iter().map(|(_, plan)| plan.len).sum::<u64>());
+    for (index, plan) in lacking {
+        let mut crc = crc32fast::Hasher::new();
+        render(&plan, storages, |bytes| {
+            crc.update(bytes);
+            bar.inc(bytes.len() as u64);
+            Ok(())
+        })
+        .await?;
+        selected.contents.tensors[index].crc32 = crc.finalize();
+    }
+    let plan = selected.plan()?;
+    let write = async {
+        let folder = destination.parent().unwrap_or(Path::new("/"));
+        let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        // Writing is faster into room that is reserved. Not every file system can reserve it.
+        fs4::FileExt::allocate(file.as_file(), size).ok();
+        let mut writer = bar.wrap_write(BufWriter::new(file.as_file()));
+        render(&plan, storages, |bytes| writer.write_all(bytes)).await?;
+        writer.flush()?;
+        drop(writer);
+        io::Result::Ok(file)
+    };
+    write.await.with_context(|| format!("cannot write {}", destination.display()))
+}
+
+/// Gives a finished file its name, and says how large it is.
+fn keep(file: NamedTempFile, destination: &Path) -> io::Result<u64> {
+    // A crash must not cost the file that is replaced. A new one can be made again.
+    if destination.exists() {
+        file.as_file().sync_all()?;
+    }
+    Ok(file.persist(destination)?.metadata()?.len())
+}
+
 /// Gives a plan's bytes to `sink`, in order, while the pool reads and casts a few batches ahead.
 async fn render(
     plan: &Arc<Plan>,
-    regions: &Arc<[Region]>,
+    storages: &Arc<[Storage]>,
     mut sink: impl FnMut(&[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
-    let regions = regions.clone();
+    let storages = storages.clone();
     let produce = move |output: Output| -> io::Result<Bytes> {
         let values = match &output {
             Output::Literal(_) => Vec::new(),
-            Output::Values { layout, elements, .. } => {
-                let read = |run: &Run| {
-                    let view = layout.view(run.view);
-                    view.read(&regions[view.storage as usize], run.elements.clone())
-                };
-                layout.read(elements.clone(), read)?
-            }
+            Output::Values { layout, elements, .. } => read_values(&storages, layout, elements.clone())?,
         };
         Ok(output.render(values.into()))
     };

@@ -13,11 +13,11 @@ use super::{describe, output};
 use crate::client::draft::RemoteDraft;
 use crate::client::push::{Publisher, Transfer};
 use crate::client::{Failure, add_labels, files, progress};
-use crate::formats::{Upload, UploadedFile, limits};
-use crate::records::{DraftKey, Label, ModelName, Version, random_id};
+use crate::formats::{Upload, UploadedFile};
+use crate::records::{Digest, DraftKey, Label, ModelName, Version, random_id};
 use crate::registry::Options;
 
-/// Each file takes about 110 bytes of the publish's address, which may have 64 KiB.
+/// Each file takes about 110 bytes of the publish's address, which may have 64 KiB. More go through a draft.
 const MAX_FILES: usize = 500;
 
 #[derive(clap::Args)]
@@ -87,7 +87,7 @@ impl Push {
         let client = remote.client()?;
         let upload = match &files[..] {
             [] if publish => Upload { files: Vec::new() },
-            files => files::open(files, if draft.is_some() { limits::FILES } else { MAX_FILES }).await?,
+            files => files::open(files).await?,
         };
         let mut url = client.url(&["models", model.as_str(), "versions"]);
         let query = serde_html_form::to_string(&options)?;
@@ -96,21 +96,31 @@ impl Push {
         add_labels(&mut url, "metric", &metric);
         let publisher = Publisher { client: &client, url, key: idempotency_key.unwrap_or_else(random_id) };
         let transfer = Transfer { resume_above, state: state_dir.or_else(default_state_dir) };
-        let (status, answer) = match draft.as_ref().map(|key| RemoteDraft { client: &client, model: &model, key }) {
-            None => publisher.push(&model, &upload, &transfer).await?,
-            Some(draft) if publish => publisher.push_draft(&draft, &upload, &transfer).await?,
-            Some(draft) => {
-                if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())? {
-                    progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
+        let own_draft = (draft.is_none() && upload.files.len() > MAX_FILES).then(|| draft_key(&upload));
+        let publish = publish || own_draft.is_some();
+        let (status, answer) =
+            match draft.or(own_draft).as_ref().map(|key| RemoteDraft { client: &client, model: &model, key }) {
+                None => publisher.push(&model, &upload, &transfer).await?,
+                Some(draft) if publish => publisher.push_draft(&draft, &upload, &transfer).await?,
+                Some(draft) => {
+                    if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())?
+                    {
+                        progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
+                    }
+                    draft.add(&upload, &transfer).await?;
+                    return Ok(report_added(&draft, &upload, as_json)?);
                 }
-                draft.add(&upload, &transfer).await?;
-                return Ok(report_added(&draft, &upload, as_json)?);
-            }
-        };
+            };
         let version = Version::deserialize(&answer).map_err(|error| client.unexpected(error))?;
         output::warn(&version.summary.warnings);
         Ok(if as_json { output::json(&answer) } else { output::text(&outcome(status, &version)) }?)
     }
+}
+
+/// The same for the same files, so that a push that is run again finds what it has sent.
+fn draft_key(upload: &Upload) -> DraftKey {
+    let digest = Digest::of_json(&Vec::from_iter(upload.files.iter().map(UploadedFile::info)));
+    format!("push-{:.16}", digest.to_string()).parse().expect("letters, digits and a hyphen make a key")
 }
 
 fn report_added(draft: &RemoteDraft, upload: &Upload, as_json: bool) -> std::io::Result<()> {

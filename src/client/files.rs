@@ -10,24 +10,30 @@ use futures_util::TryStreamExt;
 use super::{Failure, progress};
 use crate::cpu;
 use crate::formats::write::Format;
-use crate::formats::{Region, Upload, UploadedFile};
-use crate::records::{Sha256, check_file_name};
+use crate::formats::{Region, Upload, UploadedFile, limits};
+use crate::records::{Digest, Sha256, check_file_name};
 
-/// Opens and hashes files and folders. A file is named as it is; those in a folder, by their path within it.
-pub async fn open(paths: &[PathBuf], most: usize) -> Result<Upload> {
-    let mut found = Vec::new();
+/// Opens files and folders, and leaves their SHA-256s zero. A file is named as it is; those in a folder, by their path
+/// within it.
+pub fn list(paths: &[PathBuf]) -> Result<Upload> {
+    let mut files = Vec::new();
     for path in paths {
         let name = if path.is_dir() { Path::new("") } else { Path::new(path.file_name().unwrap_or_default()) };
-        find(path, name, &mut found)?;
+        find(path, name, &mut files)?;
     }
-    ensure!(!found.is_empty(), "there is no file in that folder, hidden ones aside");
-    ensure!(found.len() <= most, Failure::usage(format!("{} files are over the limit of {most}", found.len())));
+    ensure!(!files.is_empty(), "there is no file in that folder, hidden ones aside");
     let mut names = HashSet::new();
-    if let Some((name, _)) = found.iter().find(|(name, _)| !names.insert(name)) {
+    if let Some(UploadedFile { name, .. }) = files.iter().find(|file| !names.insert(&file.name)) {
         bail!(Failure::usage(format!("two files are named `{name}`; give the folder that holds both instead")));
     }
-    let bar = progress::bar("hashing", found.iter().map(|(_, region)| region.len()).sum());
-    let hash = move |(name, region): (String, Region)| {
+    Ok(Upload { files })
+}
+
+/// Opens and hashes files and folders.
+pub async fn open(paths: &[PathBuf]) -> Result<Upload> {
+    let found = list(paths)?;
+    let bar = progress::bar("hashing", found.size());
+    let hash = move |UploadedFile { name, region, .. }| {
         let mut hasher = Sha256::new();
         let absorb = |block: &[u8]| {
             hasher.update(block);
@@ -36,24 +42,27 @@ pub async fn open(paths: &[PathBuf], most: usize) -> Result<Upload> {
         region.for_each_block(absorb).with_context(|| format!("cannot read {name}"))?;
         anyhow::Ok(UploadedFile { name, region, sha256: hasher.finish() })
     };
-    Ok(Upload { files: cpu::map(found.into_iter().map(|file| vec![file]).collect(), hash).try_concat().await? })
+    Ok(Upload { files: cpu::map(found.files.into_iter().map(|file| vec![file]).collect(), hash).try_concat().await? })
 }
 
-/// Links are followed, since a Hugging Face snapshot is made of them. Hidden entries, such as `.git`, are left out.
-fn find(path: &Path, name: &Path, found: &mut Vec<(String, Region)>) -> Result<()> {
+/// Links are followed, since a Hugging Face snapshot is made of them. Hidden entries, such as `.git`, are left out,
+/// except for a distributed checkpoint's `.metadata`.
+fn find(path: &Path, name: &Path, found: &mut Vec<UploadedFile>) -> Result<()> {
     let unreadable = || format!("cannot read {}", path.display());
     let metadata = fs::metadata(path).with_context(unreadable)?;
     if metadata.is_dir() {
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let mut entries: Vec<_> = entries.with_context(unreadable)?;
-        entries.retain(|entry| !entry.as_encoded_bytes().starts_with(b"."));
+        entries.retain(|entry| !entry.as_encoded_bytes().starts_with(b".") || entry == ".metadata");
         entries.sort();
         return entries.iter().try_for_each(|entry| find(&path.join(entry), &name.join(entry), found));
     }
     ensure!(metadata.is_file(), "{} is not a regular file; it is read twice, so save it first", path.display());
     let name = name.to_str().with_context(|| format!("the name of {} is not UTF-8", path.display()))?;
     check_file_name(name).map_err(|detail| Failure::new("invalid_request", detail).with_status(400))?;
-    found.push((name.into(), File::open(path).and_then(Region::whole).with_context(unreadable)?));
+    ensure!(found.len() < limits::FILES, Failure::usage(format!("the files are over the limit of {}", limits::FILES)));
+    let region = File::open(path).and_then(Region::whole).with_context(unreadable)?;
+    found.push(UploadedFile { name: name.into(), region, sha256: Digest([0; 32]) });
     Ok(())
 }
 

@@ -26,12 +26,18 @@ pub enum ReadError {
     #[error("this is a compressed archive, not a checkpoint; unpack it first")]
     Compressed,
     #[error(
-        "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file: {}",
-        super::parts::JOIN_DCP
+        "this file holds more than one save, one after another; write each to a file of its own. If it is a `.distcp` file, {}",
+        super::parts::SEND_DCP
     )]
     SeveralSaves,
     #[error("this is {what}, not a whole model; {remedy}")]
     Part { what: String, remedy: &'static str },
+    #[error(
+        "the ranks' shards are incomplete: {0}. Send all that every rank saved, with `statehouse push FOLDER` or to one draft"
+    )]
+    IncompleteRanks(String),
+    #[error("the ranks' shards do not belong together: {0}. Send the files of one save, each under its own name")]
+    MismatchedRanks(String),
     #[error("the file is truncated: it ends inside {0}; upload the whole file")]
     Truncated(String),
     #[error("the file is corrupt: {0}")]
@@ -82,7 +88,8 @@ impl ReadError {
             Self::Unsupported(_) | Self::Wrapped(..) | Self::NothingInside(..) | Self::SeveralSaves => {
                 "unsupported_format"
             }
-            Self::Part { .. } => "incomplete_weights",
+            Self::Part { .. } | Self::IncompleteRanks(_) => "incomplete_weights",
+            Self::MismatchedRanks(_) => "mismatched_ranks",
             Self::Truncated(_) => "truncated",
             Self::Corrupt(_) | Self::StorageTooShort { .. } => "corrupt",
             Self::Checksum(_) => "checksum_mismatch",

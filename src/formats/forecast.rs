@@ -33,7 +33,7 @@ impl Forecast {
     /// The checkpoint that a file will probably hold. Its storages have their lengths, but not their places or bytes.
     pub fn of(arrived: &Region, scratch: &Scratch) -> Option<(Checkpoint, Self)> {
         let start = arrived.clone().first(FORECAST_BYTES);
-        let mut reading = Reading { found: Checkpoint::default(), scratch, name: "", files: &[] };
+        let mut reading = Reading::new("", &[], scratch);
         let (root, places) = if safetensors::detect(&start.head(4096).ok()?) {
             let root = safetensors::forecast(&start, &mut reading).ok()?;
             let place = |(index, Storage { region, .. }): (u32, &Storage)| {

@@ -6,6 +6,7 @@
 
 mod arrays;
 mod detect;
+mod distributed;
 mod error;
 mod forecast;
 mod foreign;
@@ -29,16 +30,17 @@ mod upload;
 pub mod write;
 mod zip;
 
+pub use distributed::is_rank_file;
 pub use error::ReadError;
 pub use forecast::{FORECAST_BYTES, Forecast, Recent};
 pub use foreign::Foreign;
 pub use json::{python_json, quote_non_finite};
-pub use reading::{Checkpoint, Storage, sibling};
+pub use reading::{Checkpoint, Storage, read_values, sibling};
 pub use region::{Region, Scratch};
 pub use upload::{Save, Upload, UploadedFile};
 
 /// The names of the formats that are read.
-pub const FORMATS: [&str; 17] = [
+pub const FORMATS: [&str; 22] = [
     "torch-zip",
     "torch-legacy",
     "torchscript",
@@ -46,6 +48,11 @@ pub const FORMATS: [&str; 17] = [
     "torch-legacy-sharded",
     "safetensors",
     "safetensors-sharded",
+    "dcp",
+    "dcp-safetensors",
+    "torch-ranks",
+    "deepspeed-zero",
+    "megatron-dist",
     "tf-bundle",
     "tensorpack-npz",
     "chainer-npz",

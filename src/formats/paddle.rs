@@ -50,11 +50,8 @@ fn rejoin(root: &Value, reading: &mut Reading) -> Result<Value> {
         let field = |key| record.get(key).map(|list| list.entries().iter().map(|(_, item)| item)).ok_or_else(invalid);
         let size = |size: &Value| u64::try_from(size.int()?).ok();
         let shape: Vec<u64> = field("OriginShape")?.map(size).collect::<Option<_>>().ok_or_else(invalid)?;
-        let piece = |key: &Value| match entries.get_mut(key.text()?)?.take()? {
-            Value::Tensor(view) if view.is_plain() => Some(view),
-            _ => None,
-        };
-        let pieces: Vec<Arc<View>> = field("slices")?.map(piece).collect::<Option<_>>().ok_or_else(invalid)?;
+        let piece = |key: &Value| entries.get_mut(key.text()?)?.take()?.view().filter(|view| view.is_plain()).cloned();
+        let pieces: Vec<View> = field("slices")?.map(piece).collect::<Option<_>>().ok_or_else(invalid)?;
         let whole = View::new(0, pieces.first().ok_or_else(invalid)?.dtype, shape);
         if pieces.iter().any(|piece| piece.dtype != whole.dtype)
             || pieces.iter().map(|piece| piece.len()).sum::<u64>() != whole.len()
@@ -65,7 +62,7 @@ fn rejoin(root: &Value, reading: &mut Reading) -> Result<Value> {
         let mut position = 0;
         for piece in pieces {
             for part in steps(piece.numel(), BLOCK) {
-                let bytes = piece.read(&reading.found.storages[piece.storage as usize].region, part)?;
+                let bytes = reading.found.values(&piece, part)?;
                 joined.write_at(position, &bytes)?;
                 position += bytes.len() as u64;
             }

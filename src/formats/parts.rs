@@ -1,20 +1,21 @@
 //! Knows the files that hold only a part of a model, by the names that their frameworks give them and by what they
-//! record of their run. Such a file reads like any other, so nothing else would refuse it.
+//! record of their run, and that are in no set that `distributed` joins. Such a file reads like any other, so nothing
+//! else would refuse it.
 
 use std::collections::HashSet;
 
-use super::detect::Container;
 use super::error::{ReadError, Result};
 use super::reading::Checkpoint;
 use super::{UploadedFile, shards};
 use crate::records::{Warning, split_path};
 use crate::tensor::Value;
 
-pub(super) const JOIN_DCP: &str = "if its folder has a file `.metadata`, join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`, and publish that. If each rank wrote its own `__N.metadata` instead, that command gives wrong values: load the folder on the ranks that saved it, and save the full state dict";
-const LOAD_DCP: &str = "load its folder into the model's state dict with `torch.distributed.checkpoint.load` and a `HuggingFaceStorageReader`, and publish what `torch.save` writes of that";
-const RENAME_DCP: &str = "PyTorch cannot join shards in this form. If one process saved everything in this one file, rename it `model.safetensors`; otherwise save the model again with the default `serialization_format`";
-const JOIN_ZERO: &str = "run the `zero_to_fp32.py` that DeepSpeed saved with it, and publish the result";
-const JOIN_RANKS: &str = "merge the ranks with the converter of the framework that saved them, and publish the result";
+pub(super) const SEND_DCP: &str =
+    "send all the files of its folder together, under their own names, with `statehouse push FOLDER` or to one draft";
+pub(super) const JOIN_RANKS: &str =
+    "merge the ranks with the converter of the framework that saved them, and publish the result";
+/// The key in a safetensors file's metadata under which DCP says where each piece starts.
+pub(super) const SHARDING_INFO: &str = "DCP_SHARDING_INFO";
 
 /// The settings by which Megatron and DeepSpeed record that each rank holds a part.
 const PARALLEL_SIZES: [&str; 5] = [
@@ -34,7 +35,7 @@ const NARROW: &str = "its attention is narrower than its layers";
 const DCP_SHARD: &str = "a shard of a `torch.distributed.checkpoint` folder";
 
 /// The number that follows `marker` in a path.
-fn number_after(path: &str, marker: &str) -> Option<u64> {
+pub(super) fn number_after(path: &str, marker: &str) -> Option<u64> {
     let (_, rest) = path.rsplit_once(marker)?;
     rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
@@ -84,7 +85,7 @@ fn is_one_of_several_pieces(path: &str, files: &[UploadedFile]) -> bool {
     is_later_rank || (own.iter().any(|piece| piece.is_divided) && files.iter().any(|file| is_other_piece(&file.name)))
 }
 
-pub(super) fn check_name(path: &str, container: Option<Container>, files: &[UploadedFile]) -> Result<()> {
+pub(super) fn check_name(path: &str, files: &[UploadedFile]) -> Result<()> {
     let (_, name) = split_path(path);
     // Rank 0 has the same name in a run that was not split, so it is a part only beside another rank.
     let is_one_of_several = |marker: &str| {
@@ -93,15 +94,10 @@ pub(super) fn check_name(path: &str, container: Option<Container>, files: &[Uplo
         rank(path).is_some() && files.iter().any(|file| rank(&file.name) > Some(0) && run(&file.name) == run(path))
     };
     let is_deepspeed = name.ends_with(DEEPSPEED_END);
-    if name.ends_with(".distcp") {
-        part(DCP_SHARD, if container == Some(Container::Safetensors) { RENAME_DCP } else { JOIN_DCP })
-    } else if is_deepspeed && name.contains("zero_pp_rank_") && name.ends_with("model_states.pt") {
-        part("one rank's shard of a DeepSpeed ZeRO checkpoint", JOIN_ZERO)
-    } else if is_deepspeed && (name.starts_with("layer_") || name.starts_with("expert_")) {
+    if is_deepspeed && (name.starts_with("layer_") || name.starts_with("expert_")) {
         part("one layer's shard of a DeepSpeed checkpoint", JOIN_RANKS)
     } else if ["mp_rank_", "consolidated.", "model_part-"].into_iter().any(is_one_of_several)
         || (shards::Numbered::of(name).is_none() && is_one_of_several_pieces(path, files))
-        || (name.starts_with("model_") && name.contains("_rank_") && number_after(name, "_world_size_") > Some(1))
         || (name.starts_with("model") && number_after(name, "-mp") > Some(1))
     {
         part("one rank's shard of a model-parallel checkpoint", JOIN_RANKS)
@@ -113,7 +109,7 @@ pub(super) fn check_name(path: &str, container: Option<Container>, files: &[Uplo
 pub(super) fn check_contents(checkpoint: &mut Checkpoint) -> Result<()> {
     let root = &checkpoint.root;
     if checkpoint.globals.iter().any(|global| global.starts_with("torch.distributed.checkpoint.metadata.")) {
-        return part(DCP_SHARD, JOIN_DCP);
+        return part(DCP_SHARD, SEND_DCP);
     }
     for settings in [Some(root), root.get("args"), root.get("hyper_parameters")].into_iter().flatten() {
         if let Some((name, size)) = parallel_size(settings) {
@@ -175,16 +171,16 @@ fn is_narrow_llama(root: &Value) -> bool {
 /// DCP's safetensors state where each piece starts, but not how large the whole is. So the first rank's file differs
 /// from a whole model only in its name.
 fn check_sharding_info(checkpoint: &mut Checkpoint) -> Result<()> {
-    let Some(info) = checkpoint.metadata.get("DCP_SHARDING_INFO") else { return Ok(()) };
+    let Some(info) = checkpoint.metadata.get(SHARDING_INFO) else { return Ok(()) };
     let info: serde_json::Map<_, _> = serde_json::from_str(info).unwrap_or_default();
     let mut offsets = info.values().filter_map(|piece| piece["saved_offsets"].as_array()).flatten();
     let (_, name) = split_path(&checkpoint.name);
     if name.starts_with("shard-") || offsets.any(|offset| offset != 0) {
-        return part(DCP_SHARD, LOAD_DCP);
+        return part(DCP_SHARD, SEND_DCP);
     }
     if shards::Numbered::of(name).is_none() && !name.ends_with(".json") {
         let message = format!(
-            "`torch.distributed.checkpoint` wrote this file, and it may be only the first rank's shard. If so, {LOAD_DCP}"
+            "`torch.distributed.checkpoint` wrote this file, and it may be only the first rank's shard. If so, {SEND_DCP}"
         );
         checkpoint.warnings.push(Warning::new("possible_shard", message));
     }

@@ -1,11 +1,13 @@
 //! What readers share: the table of storages, the one check of every view, and the facts about the file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::ops::Range;
 
 use super::error::{ReadError, Result, within};
 use super::{Region, Scratch, UploadedFile, limits};
 use crate::records::{Warning, split_path};
-use crate::tensor::{Dtype, Mark, Marks, Value, View};
+use crate::tensor::{Dtype, Layout, Mark, Marks, Value, View};
 
 /// A run of bytes that tensors are views on.
 #[derive(Debug, Clone)]
@@ -16,9 +18,15 @@ pub struct Storage {
     pub dtype: Option<Dtype>,
     /// The CRC-32 that the container states. It is checked in the pass that hashes the data.
     pub crc32: Option<u32>,
+    /// The storages that were split off its end, which that checksum covers too.
+    pub continued_by: Range<usize>,
 }
 
 impl Storage {
+    pub fn new(name: String, region: Region) -> Self {
+        Self { name, region, dtype: None, crc32: None, continued_by: 0..0 }
+    }
+
     /// Whether a view's values are exactly these bytes.
     pub fn is_filled_by(&self, view: &View) -> bool {
         view.is_plain() && view.len() == self.region.len()
@@ -35,6 +43,8 @@ pub struct Checkpoint {
     pub marks: Marks,
     /// Tensors that the file holds outside the tree, such as a pickled module's plain attributes.
     pub unlisted: Vec<String>,
+    /// The entries on which ranks disagree, by dotted path, each with the cause in words.
+    pub disagreements: HashMap<String, String>,
     pub storages: Vec<Storage>,
     /// Where the format itself says that the weights are.
     pub weights_key: Option<String>,
@@ -55,12 +65,19 @@ pub(super) struct Reading<'a> {
     /// The name of the file being read, and all of the upload, for formats that span files.
     pub name: &'a str,
     pub files: &'a [UploadedFile],
+    /// Whether it is one rank's, and will be joined with the others. Its shards and its lists are then read in full.
+    pub is_rank: bool,
 }
 
 impl<'a> Reading<'a> {
+    pub fn new(name: &'a str, files: &'a [UploadedFile], scratch: &'a Scratch) -> Self {
+        let found = Checkpoint { name: name.into(), ..Checkpoint::default() };
+        Self { found, scratch, name, files, is_rank: false }
+    }
+
     pub fn storage(&mut self, name: impl Into<String>, region: Region) -> Result<u32> {
         within(self.found.storages.len() as u64 + 1, limits::TENSORS, "the number of tensors")?;
-        self.found.storages.push(Storage { name: name.into(), region, dtype: None, crc32: None });
+        self.found.storages.push(Storage::new(name.into(), region));
         Ok(self.found.storages.len() as u32 - 1)
     }
 
@@ -112,7 +129,7 @@ impl<'a> Reading<'a> {
     }
 
     pub fn mark(&mut self, value: &Value, mark: Mark) {
-        self.found.marks.extend(value.view().map(|view| (view.clone(), mark)));
+        self.found.marks.extend(value.layout().map(|layout| (layout.clone(), mark)));
     }
 
     pub fn warn(&mut self, code: &str, message: impl Into<String>) {
@@ -123,6 +140,19 @@ impl<'a> Reading<'a> {
         self.found.format = format.into();
         Ok(root)
     }
+
+    pub fn into_checkpoint(self, root: Value) -> Result<Checkpoint> {
+        within(root.tensors(), limits::TENSORS, "the number of tensors")?;
+        Ok(Checkpoint { root, ..self.found })
+    }
+}
+
+/// Some elements of a tensor whose views are on these storages.
+pub fn read_values(storages: &[Storage], layout: &Layout, elements: Range<u64>) -> io::Result<Vec<u8>> {
+    layout.read(elements, |run| {
+        let view = layout.view(run.view);
+        view.read(&storages[view.storage as usize].region, run.elements.clone())
+    })
 }
 
 /// The path of the file that `of` calls `name`.
@@ -131,8 +161,13 @@ pub fn sibling(of: &str, name: &str) -> String {
 }
 
 impl Checkpoint {
+    pub fn values(&self, view: &View, elements: Range<u64>) -> io::Result<Vec<u8>> {
+        view.read(&self.storages[view.storage as usize].region, elements)
+    }
+
     /// The plain value of a tensor that has one element.
-    pub fn scalar(&self, view: &View) -> Option<Value> {
+    pub fn scalar(&self, layout: &Layout) -> Option<Value> {
+        let view = layout.whole()?;
         let storage = &self.storages[view.storage as usize].region;
         (view.numel() == 1).then(|| super::arrays::scalar(view, storage).ok()).flatten()
     }

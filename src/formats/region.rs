@@ -74,6 +74,11 @@ impl Region {
         Self::new(self.file.clone(), self.start, 1 << 60)
     }
 
+    /// Orders regions by their open file, and then by where they start in it.
+    pub fn place(&self) -> (usize, u64) {
+        (Arc::as_ptr(&self.file).addr(), self.start)
+    }
+
     /// Where this region starts in `outer`, if it lies there.
     pub fn offset_in(&self, outer: &Self) -> Option<u64> {
         let offset = self.start.checked_sub(outer.start).filter(|_| Arc::ptr_eq(&self.file, &outer.file))?;

@@ -116,8 +116,8 @@ proptest! {
         let checkpoint = read(&[("x", &file)]).unwrap();
         prop_assert_eq!(checkpoint.root.entries().len(), tensors.len());
         for (name, dtype, shape, values) in &tensors {
-            let Some(Value::Tensor(view)) = checkpoint.root.get(name) else { panic!("`{name}` is missing") };
-            let found = view.read(&checkpoint.storages[view.storage as usize].region, 0..view.numel()).unwrap();
+            let view = checkpoint.root.get(name).and_then(Value::view).unwrap();
+            let found = checkpoint.values(view, 0..view.numel()).unwrap();
             prop_assert_eq!((view.dtype, &view.shape, &found), (*dtype, shape, values));
         }
     }

@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use super::detect::Container;
-use super::error::{ReadError, Result, within};
+use super::distributed::{self, Set, Writer};
+use super::error::{ReadError, Result};
 use super::reading::Reading;
 use super::shards::{self, Numbered};
-use super::{Checkpoint, Region, Scratch, limits, parts, tensorflow};
+use super::{Checkpoint, Region, Scratch, parts, tensorflow};
 use crate::records::{Digest, FileInfo};
 
 /// Only its name can say that a file in an unknown format holds weights.
@@ -36,14 +37,26 @@ pub struct Upload {
     pub files: Vec<UploadedFile>,
 }
 
-/// What one call to save wrote: a file, a set of shards, or a TensorFlow index with its data.
+/// What one call to save wrote: a file, a set of shards, the files of all ranks, or a TensorFlow index with its data.
 pub struct Save {
     /// Indices of the upload's files. The first is the one to read, and leads to the others.
     pub files: Vec<usize>,
+    /// Whether the upload itself names a later save.
+    pub is_superseded: bool,
     container: Option<Container>,
+    /// Who wrote it, if several ranks did.
+    writer: Option<Writer>,
 }
 
 impl Save {
+    fn new(files: Vec<usize>, container: Option<Container>) -> Self {
+        Self { files, is_superseded: false, container, writer: None }
+    }
+
+    pub fn is_distributed(&self) -> bool {
+        self.writer.is_some()
+    }
+
     pub fn is_shard_index(&self) -> bool {
         self.container == Some(Container::ShardIndex)
     }
@@ -51,7 +64,7 @@ impl Save {
     /// Whether its tensors lie in its files as they are, so that those can be cut along them.
     pub fn is_in_place(&self) -> bool {
         use Container::{Safetensors, ShardIndex, TorchLegacy, Zip};
-        matches!(self.container, Some(Zip | TorchLegacy | Safetensors | ShardIndex))
+        self.is_distributed() || matches!(self.container, Some(Zip | TorchLegacy | Safetensors | ShardIndex))
     }
 
     /// Whether a save that gave this error may hold weights that are not read, as an export or an archive does.
@@ -67,6 +80,7 @@ impl Save {
     /// Whether a save that gave this error is a checkpoint nonetheless, and not some other kind of file.
     pub fn is_broken_checkpoint(&self, error: &ReadError) -> bool {
         match error.cause() {
+            _ if self.is_distributed() => true,
             ReadError::LfsPointer | ReadError::Part { .. } | ReadError::SeveralSaves => true,
             ReadError::MissingFile { .. } => true,
             ReadError::Unsupported(_) => matches!(self.container, Some(Container::Table | Container::Hdf5)),
@@ -94,8 +108,9 @@ impl Upload {
         self.files.iter().find(|file| file.name == name)
     }
 
-    /// Every file is in a save. Only a shard that two indexes list is in more than one.
-    pub fn saves(&self) -> Result<Vec<Save>> {
+    /// Every file is in a save. Only a shard that two indexes list is in more than one. `weights` names the checkpoint,
+    /// if the publisher did.
+    pub fn saves(&self, weights: Option<&str>) -> Result<Vec<Save>> {
         let positions: HashMap<&str, usize> = self.files.iter().map(|file| file.name.as_str()).zip(0..).collect();
         let mut containers = Vec::new();
         for file in &self.files {
@@ -105,7 +120,9 @@ impl Upload {
             }
         }
         let numbered_set = |index: usize| Numbered::of(&self.files[index].name).map(|shard| shard.set());
-        let mut saves = Vec::new();
+        let of_ranks =
+            |Set { writer, files, is_superseded }| Save { files, is_superseded, container: None, writer: Some(writer) };
+        let mut saves = Vec::from_iter(distributed::sets(&self.files, weights)?.into_iter().map(of_ranks));
         for (index, file) in self.files.iter().enumerate() {
             if containers[index] == Some(Container::ShardIndex) {
                 let listed = shards::listed(&file.name, &file.region)?;
@@ -115,7 +132,7 @@ impl Upload {
                     listed.contains(other) || numbered_set(*other).is_some_and(|set| sets.contains(&set))
                 };
                 let files = [index].into_iter().chain((0..self.files.len()).filter(belongs)).collect();
-                saves.push(Save { files, container: containers[index] });
+                saves.push(Save::new(files, containers[index]));
             }
         }
         let indexed: HashSet<usize> = saves.iter().flat_map(|save| save.files.iter().copied()).collect();
@@ -129,7 +146,7 @@ impl Upload {
             };
             by_first.entry(first).or_insert_with(|| vec![first]).extend((first != index).then_some(index));
         }
-        saves.extend(by_first.into_iter().map(|(first, files)| Save { files, container: containers[first] }));
+        saves.extend(by_first.into_iter().map(|(first, files)| Save::new(files, containers[first])));
         Ok(saves)
     }
 
@@ -139,6 +156,12 @@ impl Upload {
 
     /// Reads a save, unless it is only a part of a model.
     pub fn read(&self, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+        if let Some(writer) = save.writer {
+            let mut reading = Reading::new(self.name(save), &self.files, scratch);
+            reading.found.files.extend(&save.files);
+            let root = writer.read(&mut reading)?;
+            return reading.into_checkpoint(root);
+        }
         let named = |error: ReadError| if self.files.len() > 1 { error.in_file(self.name(save)) } else { error };
         self.read_unnamed(save, scratch).map_err(named)
     }
@@ -152,18 +175,17 @@ impl Upload {
         if has_data && save.container.is_none() {
             return Err(ReadError::Corrupt("it is not a whole TensorFlow index, and may be truncated".into()));
         }
-        if save.container.is_some() || name.ends_with(".distcp") {
-            parts::check_name(name, save.container, &self.files)?;
+        if save.container.is_some() {
+            parts::check_name(name, &self.files)?;
         }
-        let found = Checkpoint { name: name.clone(), files: [save.files[0]].into(), ..Checkpoint::default() };
-        let mut reading = Reading { found, scratch, name, files: &self.files };
+        let mut reading = Reading::new(name, &self.files, scratch);
+        reading.found.files.insert(save.files[0]);
         let container = Container::detect(region)?;
         let root = match Numbered::of(name).filter(|_| !save.is_shard_index()) {
             Some(shard) if shard.is_one_of_several() => shards::read_numbered(&shard, &mut reading)?,
             _ => container.read(region, &mut reading)?,
         };
-        within(root.tensors(), limits::TENSORS, "the number of tensors")?;
-        let mut checkpoint = Checkpoint { root, ..reading.found };
+        let mut checkpoint = reading.into_checkpoint(root)?;
         parts::check_contents(&mut checkpoint)?;
         Ok(checkpoint)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Manifest;
 use crate::records::Digest;
-use crate::tensor::View;
+use crate::tensor::{Layout, View};
 
 pub struct Bases {
     parent: Arc<Manifest>,
@@ -16,19 +16,27 @@ pub struct Bases {
 /// Every name by which a storage can be known, best first: its weight's name, its path in the checkpoint, its
 /// weight's name without the first segment (a task model wraps its base), and its place in a side file.
 fn names(manifest: &Manifest) -> Vec<(String, u32, Option<&View>)> {
-    let weights = manifest.dense().filter_map(|(name, _, tensor)| Some((format!("w:{name}"), tensor.layout.whole()?)));
+    let weights = manifest.dense().map(|(name, _, tensor)| (format!("w:{name}"), tensor));
     let entries = manifest
         .entries
         .iter()
-        .filter_map(|(path, item)| Some((format!("p:{}", path.join(".")), manifest.tensor(*item)?.layout.whole()?)));
-    let inner = manifest
-        .dense()
-        .filter_map(|(name, _, tensor)| Some((format!("w:{}", name.split_once('.')?.1), tensor.layout.whole()?)));
-    let tensors = weights.chain(entries).chain(inner).map(|(name, view)| (name, view.storage, Some(view)));
+        .filter_map(|(path, item)| Some((format!("p:{}", path.join(".")), manifest.tensor(*item)?)));
+    let inner =
+        manifest.dense().filter_map(|(name, _, tensor)| Some((format!("w:{}", name.split_once('.')?.1), tensor)));
+    let views = weights.chain(entries).chain(inner).flat_map(|(name, tensor)| views(name, &tensor.layout));
+    let tensors = views.map(|(name, view)| (name, view.storage, Some(view)));
     let side = manifest.files.iter().filter(|file| file.side).flat_map(|file| {
         file.extents.iter().enumerate().map(move |(index, extent)| (format!("f:{index}:{}", file.name), extent.0, None))
     });
     tensors.chain(side).collect()
+}
+
+/// A piece is known by its tensor's name and its place there.
+fn views(name: String, layout: &Layout) -> Vec<(String, &View)> {
+    match layout.whole() {
+        Some(view) => vec![(name, view)],
+        None => layout.pieces().iter().map(|piece| (format!("{name}@{:?}", piece.origin), &piece.view)).collect(),
+    }
 }
 
 impl Bases {

@@ -212,10 +212,10 @@ impl Span {
         };
         let layout = Arc::new(layout);
         let width = width(&layout, conversion);
-        Box::new(cut(bytes, layout.step() * width).map(move |part| {
-            let elements = part.start / width..part.end.div_ceil(width);
+        Box::new(layout.clone().cut(bytes.start / width..bytes.end.div_ceil(width)).map(move |elements| {
             let start = elements.start * width;
-            let trim = (part.start - start) as usize..(part.end - start) as usize;
+            let trim =
+                bytes.start.saturating_sub(start) as usize..(bytes.end.min(elements.end * width) - start) as usize;
             Output::Values { layout: layout.clone(), elements, conversion, trim }
         }))
     }

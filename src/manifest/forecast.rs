@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::inspect::{Outline, outline};
-use super::{Manifest, Reading, Scanned};
+use super::{Manifest, Reading};
 use crate::formats::{Forecast, Recent, Region, Scratch, limits};
 use crate::normalize::{Flattened, as_group, select};
 use crate::tensor::{BLOCK, Dtype};
@@ -51,14 +51,12 @@ impl ChunkForecast {
         checkpoint.root = as_group(checkpoint.root);
         let flat = Flattened::of(&checkpoint.root).ok()?;
         let selection = select(&checkpoint, &flat, reading.key.as_deref()).ok()?;
-        let Outline { mut manifest, views, .. } =
-            outline(&checkpoint, &flat, selection, reading.naming().ok()?, u64::MAX).ok()?;
+        let Outline { manifest, .. } = outline(&checkpoint, &flat, selection, reading.naming().ok()?, u64::MAX).ok()?;
         let mut storages: Vec<_> = checkpoint.storages.iter().map(|storage| (storage.dtype, true)).collect();
-        for view in &views {
+        for view in manifest.views() {
             let storage = &checkpoint.storages[view.storage as usize];
             storages[view.storage as usize].1 &= storage.is_filled_by(view) && storage.dtype == Some(view.dtype);
         }
-        manifest.tensors = views.into_iter().map(|view| Scanned::default().tensor(view)).collect();
         Some(Self { manifest: Arc::new(manifest), forecast, storages, current: None })
     }
 

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::cut::{Spooled, cut, split};
 use super::provenance::{Beside, bounded_json, provenance};
-use super::scan::{Scans, Spooled, cut, scan};
+use super::scan::{Scanned, Scope, scan};
 use super::{Item, Manifest, Scores, config};
 use super::{ManifestError, Reading, Result};
 use crate::cpu;
-use crate::formats::{self, Checkpoint, ReadError, Region, Scratch, Upload, UploadedFile, limits};
+use crate::formats::{self, Checkpoint, ReadError, Scratch, Upload, UploadedFile, limits};
 use crate::normalize::{self, Flattened, Naming, Selection};
-use crate::records::{Digest, Normalization, Provenance, Summary, Warning, quoted};
-use crate::tensor::{Opaque, Value, View};
+use crate::records::{Digest, FileInfo, Normalization, Provenance, Summary, Warning, quoted};
+use crate::tensor::{Opaque, Value};
 
 pub struct Inspection {
     pub manifest: Manifest,
@@ -20,66 +21,57 @@ pub struct Inspection {
     pub scores: Scores,
     /// Every chunk. Those of one storage are consecutive and in order.
     pub chunks: Vec<Spooled>,
-    /// The storages that tensors are views on.
-    pub regions: Vec<Region>,
 }
 
-/// A checkpoint's tensors, chosen and named. The manifest has no storages, files or hashes yet.
+/// A checkpoint's tensors, chosen and named. The manifest has no storages, files, hashes or statistics yet.
 pub(super) struct Outline {
     pub manifest: Manifest,
-    pub views: Vec<View>,
     stripped: BTreeMap<String, u64>,
     warnings: Vec<Warning>,
 }
 
-struct Structure {
+/// An upload whose structure has been read, but not its tensors' values.
+pub struct Parsed {
     outline: Outline,
     scores: Scores,
     provenance: Provenance,
-    storages: Vec<formats::Storage>,
+    /// What tensors are views on.
+    pub storages: Arc<[formats::Storage]>,
     chunks: Vec<Spooled>,
+    files: Vec<FileInfo>,
     format: String,
 }
 
-/// `on_stage` is told the name of each stage as it ends.
-pub async fn inspect(
-    upload: Upload,
-    reading: Reading,
-    spool: PathBuf,
-    scans: Arc<Scans>,
-    mut on_stage: impl FnMut(&'static str),
-) -> Result<Inspection> {
-    let files = upload.files.iter().map(UploadedFile::info).collect();
-    let Structure { outline, scores, provenance, storages, chunks, format } =
-        cpu::run_apart(move || structure(&upload, reading, &spool)).await?;
-    let Outline { mut manifest, views, stripped, mut warnings } = outline;
-    on_stage("parse");
-    let chunks = scan(&storages, views, chunks, scans, &mut manifest).await?;
-    let weight = manifest.weight();
-    let summarize = move || {
-        let broken = quoted(manifest.non_finite());
-        if !broken.is_empty() {
-            warnings.push(Warning::new("non_finite", format!("there are NaN or infinite values in {broken}")));
-        }
-        let normalization = Normalization { stripped, ties: manifest.ties(), cast: None };
-        let summary = Summary {
-            format,
-            files,
-            original_kept: true,
-            weights: manifest.weights_info(),
-            normalization,
-            provenance,
-            warnings,
+impl Parsed {
+    pub async fn of(upload: Upload, reading: Reading, spool: PathBuf) -> Result<Self> {
+        cpu::run_apart(move || parse(&upload, reading, &spool)).await
+    }
+
+    /// It has no hashes or statistics.
+    pub fn manifest(&self) -> &Manifest {
+        &self.outline.manifest
+    }
+
+    pub async fn scan(self, scope: Scope) -> Result<Inspection> {
+        let Self { outline, scores, provenance, storages, chunks, files, format } = self;
+        let Outline { mut manifest, stripped, mut warnings } = outline;
+        let chunks = scan(&storages, chunks, scope, &mut manifest).await?;
+        let weight = manifest.weight();
+        let summarize = move || {
+            let broken = quoted(manifest.non_finite());
+            if !broken.is_empty() {
+                warnings.push(Warning::new("non_finite", format!("there are NaN or infinite values in {broken}")));
+            }
+            let normalization = Normalization { stripped, ties: manifest.ties(), cast: None };
+            let weights = manifest.weights_info();
+            let summary = Summary { format, files, original_kept: true, weights, normalization, provenance, warnings };
+            Inspection { manifest, summary, scores, chunks }
         };
-        let regions = storages.into_iter().map(|storage| storage.region).collect();
-        Inspection { manifest, summary, scores, chunks, regions }
-    };
-    let inspection = cpu::run_sized(weight, summarize).await;
-    on_stage("scan");
-    Ok(inspection)
+        Ok(cpu::run_sized(weight, summarize).await)
+    }
 }
 
-fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Result<Structure> {
+fn parse(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Result<Parsed> {
     let naming = reading.naming()?;
     let limit = limits::expansion(upload.size());
     let opened =
@@ -92,7 +84,7 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     let provenance = provenance(checkpoint, &beside, &flat, &selection);
 
     let mut outline = outline(checkpoint, &flat, selection, naming, limit)?;
-    let Outline { manifest, views, warnings, .. } = &mut outline;
+    let Outline { manifest, warnings, .. } = &mut outline;
     warnings.extend(config::check_layers(upload, &checkpoint.name, &manifest.weights)?);
     warnings.extend(scores.warnings());
     manifest.opaque = Some(Digest::of_digests(checkpoint.files.iter().map(|&index| &upload.files[index].sha256)));
@@ -100,11 +92,12 @@ fn structure(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Resu
     // The storages of side files only guide how those are cut.
     let side_storages = opened.others.iter().flat_map(|other| &other.storages);
     let side_storages = side_storages.map(|storage| formats::Storage { crc32: None, ..storage.clone() });
-    let storages: Vec<_> = checkpoint.storages.iter().cloned().chain(side_storages).collect();
-    let mut used = vec![false; storages.len()];
-    views.iter().for_each(|view| used[view.storage as usize] = true);
-    let chunks = cut(upload, &storages, &used, manifest, &opened);
-    Ok(Structure { outline, scores, provenance, storages, chunks, format: checkpoint.format.clone() })
+    let mut storages: Vec<_> = checkpoint.storages.iter().cloned().chain(side_storages).collect();
+    split(&mut storages, &mut manifest.tensors);
+    let chunks = cut(upload, &storages, manifest, &opened);
+    let files = upload.files.iter().map(UploadedFile::info).collect();
+    let format = checkpoint.format.clone();
+    Ok(Parsed { outline, scores, provenance, storages: storages.into(), chunks, files, format })
 }
 
 /// `limit` is the most bytes that the tensors may hold.
@@ -116,16 +109,16 @@ pub(super) fn outline(
     limit: u64,
 ) -> Result<Outline> {
     let mut manifest = Manifest { naming, metadata: checkpoint.metadata.clone(), ..Manifest::default() };
-    let mut views = Vec::new();
+    let mut layouts = Vec::new();
     let mut indices = HashMap::new();
     let mut listed = 0u64;
     for (path, value) in &flat.leaves {
         let item = match value {
-            Value::Tensor(view) => {
-                listed = listed.saturating_add(view.len());
-                Item::Tensor(*indices.entry(&**view).or_insert_with(|| {
-                    views.push(View::clone(view));
-                    views.len() as u32 - 1
+            Value::Tensor(layout) => {
+                listed = listed.saturating_add(layout.len());
+                Item::Tensor(*indices.entry(&**layout).or_insert_with(|| {
+                    layouts.push(&**layout);
+                    layouts.len() as u32 - 1
                 }))
             }
             Value::Opaque(kind) => Item::Opaque(*kind),
@@ -133,7 +126,7 @@ pub(super) fn outline(
         };
         manifest.entries.push((path.clone(), item));
     }
-    let distinct = views.iter().fold(0u64, |sum, view| sum.saturating_add(view.len()));
+    let distinct = layouts.iter().fold(0u64, |sum, layout| sum.saturating_add(layout.len()));
     let stored = checkpoint.storages.iter().map(|storage| storage.region.len()).sum::<u64>();
     // Tied names cost nothing to store, but each is written out in most downloads.
     if distinct.max(stored).max(listed / 8) > limit {
@@ -149,7 +142,7 @@ pub(super) fn outline(
         .map(|(path, record)| (path.clone(), bounded_json(checkpoint, record, &mut budget)))
         .collect();
 
-    let (weights, renamed) = manifest.name(selection.key, selection.members, |index| &views[index].shape)?;
+    let (weights, renamed) = manifest.name(selection.key, selection.members, |index| layouts[index].shape())?;
     let mut warnings = [checkpoint.warnings.clone(), selection.warnings, renamed.warnings].concat();
     let mut opaque = BTreeMap::<Opaque, Vec<&str>>::new();
     for weight in &weights.entries {
@@ -174,7 +167,8 @@ pub(super) fn outline(
         unused.map(|prefix| Warning::new("strip_unused", format!("no name starts with the segment `{prefix}`"))),
     );
     manifest.weights = weights;
-    Ok(Outline { manifest, views, stripped: renamed.stripped, warnings })
+    manifest.tensors = layouts.into_iter().map(|layout| Scanned::default().tensor(layout.clone())).collect();
+    Ok(Outline { manifest, stripped: renamed.stripped, warnings })
 }
 
 fn opaque_warning(kind: Opaque, names: &str) -> Warning {

@@ -3,6 +3,7 @@
 
 mod bases;
 mod config;
+mod cut;
 mod error;
 mod export;
 mod forecast;
@@ -18,14 +19,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use bases::Bases;
+pub use cut::Spooled;
 pub use error::ManifestError;
 use error::Result;
 pub use export::{Output, Plan, Selected};
 pub use forecast::{ChunkForecast, ForecastChunk};
-pub use inspect::{Inspection, inspect};
+pub use inspect::{Inspection, Parsed};
 pub use options::{Casting, Download, NameFilter, Reading, Ties, flag};
 pub use pages::{Index, PageError, Pages, Root, Subset};
-pub use scan::{Scanned, Scans, Spooled};
+pub use scan::{Scanned, Scans, Scope};
 pub use scores::Scores;
 use serde::{Deserialize, Serialize};
 pub use weights::{Item, Weight, Weights};
@@ -34,7 +36,7 @@ use crate::convert::Conversion;
 use crate::memory::Share;
 use crate::normalize::{Naming, Path};
 use crate::records::Digest;
-use crate::tensor::{BLOCK, Layout, Stats};
+use crate::tensor::{BLOCK, Layout, Stats, View};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -106,13 +108,17 @@ impl Tensor {
 }
 
 /// Roughly the memory of a manifest with so many rows. Names are those of weights and of entries.
-fn weight_of(storages: usize, chunks: usize, tensors: usize, names: usize) -> u64 {
-    (1024 + 32 * (storages + chunks) + 232 * tensors + 80 * names) as u64
+fn weight_of(storages: usize, chunks: usize, tensors: usize, pieces: usize, names: usize) -> u64 {
+    (1024 + 32 * (storages + chunks) + 232 * tensors + 192 * pieces + 80 * names) as u64
 }
 
 impl Manifest {
     pub fn chunks(&self) -> impl Iterator<Item = Digest> {
         self.storages.iter().flat_map(|storage| storage.chunks.iter().copied())
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.tensors.iter().flat_map(|tensor| tensor.layout.views())
     }
 
     pub fn file_index(&self, sha256: Digest) -> Option<usize> {
@@ -126,6 +132,11 @@ impl Manifest {
 
     fn measure(&self) -> u64 {
         let chunks = self.storages.iter().map(|storage| storage.chunks.len()).sum();
-        weight_of(self.storages.len(), chunks, self.tensors.len(), self.entries.len() + self.weights.entries.len())
+        let names = self.entries.len() + self.weights.entries.len();
+        weight_of(self.storages.len(), chunks, self.tensors.len(), self.pieces(), names)
+    }
+
+    fn pieces(&self) -> usize {
+        self.tensors.iter().map(|tensor| tensor.layout.pieces().len()).sum()
     }
 }

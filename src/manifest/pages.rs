@@ -48,6 +48,9 @@ pub struct Index {
     naming: Naming,
     metadata: BTreeMap<String, String>,
     opaque: Option<Digest>,
+    /// How many the tensors have in all.
+    #[serde(default)]
+    pieces: usize,
     /// The first name on each page of `weights`.
     first_names: Vec<String>,
     /// Each with its place in the state dict.
@@ -109,7 +112,7 @@ fn paged<T: Serialize + Sync>(rows: &[T], all: &mut Vec<(Digest, Bytes)>) -> io:
 
 impl Manifest {
     pub fn is_paged(&self) -> bool {
-        self.weights.entries.len() > ROWS
+        self.weights.entries.len() > ROWS || self.pieces() > 4 * ROWS
     }
 
     pub fn pages(&self) -> io::Result<Pages> {
@@ -136,6 +139,7 @@ impl Manifest {
             naming: self.naming.clone(),
             metadata: self.metadata.clone(),
             opaque: self.opaque,
+            pieces: self.pieces(),
             first_names: weights.iter().step_by(ROWS).map(|(_, weight)| weight.name.clone()).collect(),
             weights: paged(&weights, all)?,
             weight_modules: paged(&Vec::from_iter(&self.weights.modules), all)?,
@@ -246,6 +250,7 @@ impl Index {
             rows(&self.storages),
             rows(&self.chunks),
             rows(&self.tensors),
+            self.pieces,
             rows(&self.entries) + rows(&self.weights),
         )
     }
@@ -290,7 +295,7 @@ impl Index {
         let numbers = views.map(|view| view.storage as usize).collect();
         let storages: Vec<StorageRow> = numbered(&self.storages, &numbers, read).await?;
         let place = places(&numbers);
-        tensors.iter_mut().for_each(|tensor| tensor.layout.renumber_storages(&place));
+        tensors.iter_mut().for_each(|tensor| tensor.layout.relocate(|view| (place(view.storage), view.offset)));
 
         let numbers = storages.iter().flat_map(|storage| storage.first..storage.end).collect();
         let mut manifest = self.assemble(weights, tensors, storages, numbered(&self.chunks, &numbers, read).await?);

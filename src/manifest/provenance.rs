@@ -61,7 +61,7 @@ fn values(checkpoint: &Checkpoint, beside: &[(&str, &Value)]) -> Map<String, Jso
     let metadata =
         Value::mapping(checkpoint.metadata.iter().map(|(key, text)| (key.as_str(), Value::Text(text.as_str().into()))));
     let is_plain = |value: &Value| match value {
-        Value::Tensor(view) => view.numel() == 1,
+        Value::Tensor(layout) => layout.numel() == 1,
         Value::Group(group) if matches!(group.kind, Kind::Object(_)) => true,
         other => other.tensors() == 0,
     };
@@ -90,7 +90,7 @@ fn groups(flat: &Flattened, selection: &Selection) -> Vec<GroupInfo> {
     let holds_weights = top_keys(flat, selection);
     let mut groups = IndexMap::<String, (u64, u64)>::new();
     for (_, (path, value)) in flat.leaves.iter().enumerate().filter(|(index, _)| !chosen.contains(index)) {
-        let numel = if let Value::Tensor(view) = value { view.numel() } else { 0 };
+        let numel = value.layout().map_or(0, |layout| layout.numel());
         let outer = if holds_weights.contains(&*path[0]) { 2.min(path.len()) } else { 1 };
         if outer == path.len() && numel == 1 {
             continue;
@@ -157,9 +157,10 @@ fn nested_json(checkpoint: &Checkpoint, value: &Value, budget: &mut i64, depth: 
         Value::Float(value) => json!(Real(*value)),
         Value::Text(text) => json!(cut(text, budget)),
         Value::Opaque(kind) => json!(format!("<{}>", kind.describe())),
-        Value::Tensor(view) => match checkpoint.scalar(view) {
+        Value::Shard(_) => json!("<shard>"),
+        Value::Tensor(layout) => match checkpoint.scalar(layout) {
             Some(scalar) => nested_json(checkpoint, &scalar, budget, depth),
-            None => json!(cut(&format!("<{} {:?}>", view.dtype, view.shape), budget)),
+            None => json!(cut(&format!("<{} {:?}>", layout.dtype(), layout.shape()), budget)),
         },
         Value::Group(_) if depth == 0 => json!("…"),
         Value::Group(group) => {

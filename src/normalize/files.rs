@@ -44,10 +44,14 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
     if upload.files.len() == 1 && upload.size() == 0 {
         return Err(ReadError::Empty);
     }
-    let mut saves = upload.saves()?;
+    let mut saves = upload.saves(weights)?;
     let is_named = |save: &Save| {
         let mut names = save.files.iter().map(|&index| upload.files[index].name.as_str());
-        names.any(|name| weights.is_some() && (weights == Some(name) || weights == name.strip_suffix(".index")))
+        let folder = split_path(upload.name(save)).0.strip_suffix('/').filter(|_| save.is_distributed());
+        weights.is_some_and(|wanted| {
+            folder == Some(wanted.trim_end_matches('/'))
+                || names.any(|name| name == wanted || name.strip_suffix(".index") == Some(wanted))
+        })
     };
     // The likeliest is read first, so that no side file uses up its room in the scratch file.
     saves.sort_by_key(|save| (Some(upload.name(save)) != weights, !is_named(save), usual_rank(upload.name(save))));
@@ -118,7 +122,7 @@ impl<'a> Found<'a> {
     fn is_whole(&self) -> bool {
         self.outcome.as_ref().is_ok_and(|checkpoint| {
             let selection = Flattened::of(&checkpoint.root).and_then(|flat| select(checkpoint, &flat, None));
-            !matches!(selection, Err(NormalizeError::Incomplete { .. }))
+            !matches!(selection, Err(NormalizeError::Incomplete { .. } | NormalizeError::Disagreement(_)))
         })
     }
 }
@@ -147,8 +151,11 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
         let Found { name, holds_weights, .. } = found[*index];
         usual_rank(name) < USUAL_NAMES.len() || (holds_weights && !is_training_file(name))
     };
-    if candidates.iter().any(is_model) {
-        candidates.retain(is_model);
+    let is_current = |index: &usize| !found[*index].save.is_superseded;
+    for is_better in [&is_model as &dyn Fn(&usize) -> bool, &is_current] {
+        if candidates.iter().any(is_better) {
+            candidates.retain(is_better);
+        }
     }
     let names = |indices: &[usize]| indices.iter().map(|&index| found[index].name.to_owned()).collect::<Vec<_>>();
     if candidates.is_empty() {
@@ -162,13 +169,14 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
         candidates.iter().all(|&other| found[other].name.starts_with(folder))
     };
     let top: Vec<usize> = candidates.iter().filter(is_above_all).copied().collect();
-    let indexes: Vec<usize> = top.iter().copied().filter(|&index| found[index].save.is_shard_index()).collect();
+    let is_set = |index: &usize| found[*index].save.is_shard_index() || found[*index].save.is_distributed();
+    let sets: Vec<usize> = top.iter().copied().filter(is_set).collect();
     // A later save into the same folder leaves the index of the earlier one behind.
     let single_file_or = |index: usize| {
         let single = found[index].name.strip_suffix(".index.json");
         top.iter().copied().find(|&other| Some(found[other].name) == single).unwrap_or(index)
     };
-    match (&candidates[..], &top[..], &indexes[..]) {
+    match (&candidates[..], &top[..], &sets[..]) {
         (&[only], ..) => Ok(only),
         (_, &[first, ..], _) if usual_rank(found[first].name) < USUAL_NAMES.len() => {
             let has_shards = found[first].save.files.len() > 1;

@@ -69,5 +69,5 @@ fn collect_names(group: &Group, mut fates: &[Fate], aside: bool, path: &mut Path
 /// Whether a group holds tensors directly, with no training state among them but counters.
 fn is_one_set(group: &Group, fates: &[Fate]) -> bool {
     let mut values = group.entries.iter().map(|(_, value)| value).filter(|value| value.tensors() > 0).zip(fates);
-    values.all(|(value, fate)| value.view().is_some_and(|view| *fate == Fate::LeftOut || view.numel() == 1))
+    values.all(|(value, fate)| value.layout().is_some_and(|layout| *fate == Fate::LeftOut || layout.numel() == 1))
 }

@@ -43,6 +43,10 @@ pub enum NormalizeError {
     Collision { name: String, first: String, second: String },
     #[error("`{name}` is {what}, not the whole values; {remedy}")]
     Incomplete { name: String, what: &'static str, remedy: &'static str },
+    #[error(
+        "{0}, so the ranks hold no one model; if they are of one save, make them equal before saving, as `SyncBatchNorm` does"
+    )]
+    Disagreement(String),
     #[error("the tensors' keys are over the limit of {MAX_NAME} bytes for one name, or of {} MiB for all", MAX_NAMES >> 20)]
     NamesTooLong,
 }
@@ -55,6 +59,7 @@ impl NormalizeError {
             Self::UnknownKey { .. } => "unknown_key",
             Self::Collision { .. } => "name_collision",
             Self::Incomplete { .. } => "incomplete_weights",
+            Self::Disagreement(_) => "mismatched_ranks",
             Self::NamesTooLong => "limit_exceeded",
         }
     }
@@ -109,7 +114,7 @@ impl<'a> Flattened<'a> {
 /// Puts a checkpoint's root in the form that the rules expect: a group.
 pub fn as_group(root: Value) -> Value {
     match &root {
-        Value::Tensor(_) | Value::Opaque(_) => Value::mapping([("tensor", root)]),
+        _ if root.is_leaf() => Value::mapping([("tensor", root)]),
         Value::Group(group) if matches!(group.kind, Kind::Object(_)) => Value::mapping(group.entries.clone()),
         _ => root,
     }

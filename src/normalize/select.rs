@@ -33,7 +33,7 @@ pub fn select(checkpoint: &Checkpoint, flat: &Flattened, key: Option<&str>) -> R
     if chosen.iter().all(|(_, value)| matches!(value, Value::Opaque(Opaque::Uninitialized))) {
         return Err(NormalizeError::NoWeights(top_keys(paths)));
     }
-    let mut warnings = Vec::from_iter(complete::check(&chosen)?);
+    let mut warnings = Vec::from_iter(complete::check(checkpoint, &chosen)?);
     warnings.extend(left_out(checkpoint, flat, &members));
     Ok(Selection { key, members, warnings })
 }

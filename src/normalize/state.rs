@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::tensor::{Dtype, Group, Kind, Mark, Marks, Value, View};
+use crate::tensor::{Dtype, Group, Kind, Layout, Mark, Marks, Value};
 
 /// What layers call their parameters.
 const PARAMETERS: [&str; 8] = ["weight", "bias", "kernel", "embedding", "W", "b", "gamma", "beta"];
@@ -64,12 +64,12 @@ fn is_score_key(key: &str) -> bool {
 /// A module, or a state dict with a layer's parameters.
 fn is_network(group: &Group) -> bool {
     let is_parameter =
-        |(key, value): &(Arc<str>, Value)| value.view().is_some() && PARAMETERS.contains(&last_segment(key));
+        |(key, value): &(Arc<str>, Value)| value.layout().is_some() && PARAMETERS.contains(&last_segment(key));
     group.kind == Kind::Module || group.modules.is_some() || group.entries.iter().any(is_parameter)
 }
 
 fn is_paddle_optimizer(group: &Group) -> bool {
-    let first = group.entries.iter().find(|(_, value)| value.view().is_some());
+    let first = group.entries.iter().find(|(_, value)| value.layout().is_some());
     first.is_some_and(|(key, _)| key.contains('.') && PADDLE_SLOTS.iter().any(|end| key.ends_with(end)))
 }
 
@@ -80,8 +80,9 @@ pub(super) fn is_optimizer(group: &Group) -> bool {
 /// Whether the rules look for no weights in a group. A network is one under any name, unless it is a master copy.
 pub(super) fn is_set_aside(key: &str, group: &Group) -> bool {
     let is_scheduler = group.get("last_epoch").is_some() && group.get("_last_lr").is_some();
-    let is_single =
-        |(_, value): &(Arc<str>, Value)| value.view().is_none_or(|view| view.numel() == 1) && value.group().is_none();
+    let is_single = |(_, value): &(Arc<str>, Value)| {
+        value.layout().is_none_or(|layout| layout.numel() == 1) && value.group().is_none()
+    };
     let is_history = group.kind == Kind::List && is_score_key(key) && group.entries.iter().all(is_single);
     is_optimizer(group)
         || is_scheduler
@@ -98,7 +99,7 @@ fn is_fitted_scaler(key: &str, group: &Group) -> bool {
 
 /// Whether a tensor has one element and is not known to be learned.
 pub fn is_scalar(value: &Value, marks: &Marks) -> bool {
-    value.view().is_some_and(|view| view.numel() == 1 && marks.get(view) != Some(&Mark::Parameter))
+    value.layout().is_some_and(|layout| layout.numel() == 1 && marks.get(layout) != Some(&Mark::Parameter))
 }
 
 /// What the groups around a tensor make it.
@@ -132,16 +133,16 @@ impl Within {
     }
 
     fn makes_state(self, key: &str, value: &Value, marks: &Marks) -> bool {
-        let is_generator_state = |view: &Arc<View>| match (view.dtype, &view.shape[..]) {
+        let is_generator_state = |layout: &Arc<Layout>| match (layout.dtype(), layout.shape()) {
             (Dtype::U8, [CPU_GENERATOR_BYTES]) => true,
             (Dtype::U8 | Dtype::U32 | Dtype::U64, [_]) => self.generator,
             _ => false,
         };
         self.slots
             || self.masters
-            || value.view().and_then(|view| marks.get(view)) == Some(&Mark::TrainingState)
+            || value.layout().and_then(|layout| marks.get(layout)) == Some(&Mark::TrainingState)
             || (self.bookkeeping && SLOTS.contains(&last_segment(key)))
-            || value.view().is_some_and(is_generator_state)
+            || value.layout().is_some_and(is_generator_state)
             || (is_scalar(value, marks) && (self.bookkeeping || is_score_key(key)))
     }
 }

@@ -73,7 +73,7 @@ impl Builder {
             Shape::Tensor(shape) => self.tensor(shape.clone()),
             Shape::ScalarParameter => {
                 let parameter = self.tensor(Vec::new());
-                self.checkpoint.marks.insert(parameter.view().unwrap().clone(), Mark::Parameter);
+                self.checkpoint.marks.insert(parameter.layout().unwrap().clone(), Mark::Parameter);
                 parameter
             }
             Shape::Optimizer(extra) => {

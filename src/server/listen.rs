@@ -11,7 +11,6 @@ use axum::response::Response;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio_io_timeout::TimeoutStream;
@@ -26,9 +25,6 @@ pub struct Listener(TcpListener);
 
 impl Listener {
     pub async fn bind(addresses: &[SocketAddr]) -> io::Result<Self> {
-        // The usual limit of 1,024 open files is fewer than a cluster's readers. The system may refuse more.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
         let listener = TcpListener::bind(addresses).await?;
         SockRef::from(&listener).listen(BACKLOG)?;
         Ok(Self(listener))

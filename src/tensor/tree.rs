@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::View;
+use super::{Layout, Shard, View};
 
 #[derive(Debug, Clone, Default)]
 pub enum Value {
@@ -15,7 +15,9 @@ pub enum Value {
     Int(i64),
     Float(f64),
     Text(Arc<str>),
-    Tensor(Arc<View>),
+    Tensor(Arc<Layout>),
+    /// Only in the tree of one rank's file, until that is joined with the others.
+    Shard(Arc<Shard>),
     Opaque(Opaque),
     Group(Arc<Group>),
 }
@@ -61,7 +63,7 @@ pub enum Mark {
     TrainingState,
 }
 
-pub type Marks = HashMap<Arc<View>, Mark>;
+pub type Marks = HashMap<Arc<Layout>, Mark>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind {
@@ -104,7 +106,7 @@ impl Value {
 
     pub fn tensors(&self) -> u64 {
         match self {
-            Self::Tensor(_) | Self::Opaque(_) => 1,
+            Self::Tensor(_) | Self::Shard(_) | Self::Opaque(_) => 1,
             Self::Group(group) => group.tensors,
             _ => 0,
         }
@@ -114,8 +116,18 @@ impl Value {
         if let Self::Group(group) = self { Some(group) } else { None }
     }
 
-    pub fn view(&self) -> Option<&Arc<View>> {
-        if let Self::Tensor(view) = self { Some(view) } else { None }
+    pub fn layout(&self) -> Option<&Arc<Layout>> {
+        if let Self::Tensor(layout) = self { Some(layout) } else { None }
+    }
+
+    /// A tensor that is in one piece.
+    pub fn view(&self) -> Option<&View> {
+        self.layout()?.whole()
+    }
+
+    /// Whether it is a tensor, or stands where one would.
+    pub fn is_leaf(&self) -> bool {
+        self.group().is_none() && self.tensors() > 0
     }
 
     pub fn int(&self) -> Option<i64> {
@@ -143,6 +155,12 @@ impl From<Group> for Value {
 
 impl From<View> for Value {
     fn from(view: View) -> Self {
-        Self::Tensor(Arc::new(view))
+        Layout::Whole(view).into()
+    }
+}
+
+impl From<Layout> for Value {
+    fn from(layout: Layout) -> Self {
+        Self::Tensor(Arc::new(layout))
     }
 }

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::{BLOCK, Dtype};
 
 /// Where a tensor's elements lie, and what they need to become row-major little-endian values.
-/// Two names are tied exactly when their views are equal.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct View {
     pub storage: u32,

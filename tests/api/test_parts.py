@@ -4,8 +4,6 @@ import argparse
 import io
 import json
 import re
-import runpy
-import sys
 import tarfile
 
 import pytest
@@ -13,8 +11,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from support.checkpoints import Net, assert_same, randn, saved, state, written_by
-from support.client import ok, problem, version_path, warned, warning_codes
-from support.deployment import statehouse
+from support.client import ok, problem, warned, warning_codes
 from torch import nn
 
 A, B = {"a": randn(2)}, {"b": randn(3)}
@@ -141,14 +138,6 @@ def test_the_one_rank_of_a_run_that_was_not_split_is_whole(embedded, model):
     assert_same(embedded.weights(model), RANK["model"])
 
 
-def test_a_zero_2_folder_has_a_whole_model_beside_its_optimizers_ranks(embedded, model):
-    optimizer = saved({"optimizer_state_dict": {"single_partition_of_fp32_groups": [randn(2)], "zero_stage": 2}})
-    files = {f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt": optimizer for rank in range(2)}
-    files["mp_rank_00_model_states.pt"] = saved({"module": state(), "mp_world_size": 1, "dp_world_size": 2})
-    assert embedded.publish_files(model, files)["warnings"] == []
-    assert_same(embedded.weights(model), state())
-
-
 @pytest.mark.parametrize(
     "name", ["rank0.pt", "ep1-ba100-rank1.pt", "rank0_adapter.pt", "reshard-model_part-0.pt", "net-shard-00001.bin"]
 )
@@ -184,23 +173,6 @@ def test_frozen_torchscript_is_refused(embedded, model, preserved):
     buffer = io.BytesIO()
     torch.jit.save(torch.jit.freeze(torch.jit.script(Net().eval()), preserved), buffer)
     assert_part(embedded.upload(model, buffer.getvalue()), "frozen", "constants")
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("weights", [state(), A], ids=["a network", "one tensor"])
-def test_a_dcp_folder_is_refused_and_the_advice_gives_the_model(embedded, model, tmp_path, monkeypatch, weights):
-    monkeypatch.chdir(tmp_path)
-    dcp.save({"model": weights}, checkpoint_id="FOLDER", no_dist=True)
-    result = statehouse("push", "FOLDER", model, "--alias", "prod", "--url", embedded.url, "--state-dir", "state")
-    assert result.returncode == 3
-    problem(embedded.get(version_path(model)), 404)
-    assert_part(embedded.upload_files(model, {file.name: file.read_bytes() for file in tmp_path.glob("FOLDER/*")}))
-
-    command = re.search(r"`python -m (.*?)`", result.stderr)[1].split()
-    monkeypatch.setattr(sys, "argv", command)
-    runpy.run_module(command[0], run_name="__main__")
-    embedded.publish(model, (tmp_path / "model.pt").read_bytes())
-    assert_same(embedded.weights(model), weights)
 
 
 @pytest.mark.filterwarnings("ignore")

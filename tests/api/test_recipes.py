@@ -1,4 +1,4 @@
-"""Runs the steps of README.md and docs/ci.md as they are written, against a server of the test's own."""
+"""Runs the steps of README.md and the docs' recipes as they are written, against a server of the test's own."""
 
 import itertools
 import json
@@ -231,3 +231,18 @@ def test_rank_0_publishes_and_training_outlives_a_refusal(registry, shell, tmp_p
     version = registry.version("resnet", "nightly")
     assert (version["step"], version["metrics"]["val_loss"]) == (100, 0.25)
     assert_same(registry.weights("resnet"), state())
+
+
+def test_a_run_that_every_rank_published_resumes_with_the_same_losses(embedded_deployment, shell, tmp_path):
+    server = embedded_deployment.serve()
+    (tmp_path / "train.py").write_text(blocks("docs/distributed.md", "python")[0])
+    variables = {"STATEHOUSE_URL": server.url, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    # Port 0 is a free one.
+    variables |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0", "PET_LOCAL_ADDR": "127.0.0.1"}
+    train, resume = blocks("docs/distributed.md", "sh")[1].splitlines()
+    first = re.findall(r"step \d: loss .*", shell(train, variables).stdout)
+    shutil.rmtree(tmp_path / "checkpoints")
+    second = re.findall(r"step \d: loss .*", shell(resume, variables).stdout)
+    assert len(first) == 6 and second == first[4:]
+    version = server.version("toy")
+    assert (version["step"], len(version["files"]), version["weights"]["parameters"]) == (4, 3, 50)

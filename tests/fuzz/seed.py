@@ -12,6 +12,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed as dist
+from support.checkpoints import loaded, saved_by_ranks
+from support.ranks import dcp_files, zero_3_files
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "frameworks" / "files"
 
@@ -64,7 +72,42 @@ def other_seeds():
     yield "metric_log", b'{"name": "loss", "value": 1.5, "count": 2, "step": 1, "rank": 0}\n{"epoch": 0.5, "a": "\\""}'
 
 
-for target, seed in [*torch_seeds(), *other_seeds()]:
+def distributed_seeds():
+    def pickled(value):
+        return zipfile.ZipFile(io.BytesIO(written(lambda f: torch.save(value, f)))).read("archive/data.pkl")
+
+    def joined(files):
+        return "distributed", b"".join(name.encode() + b"\n--\n" + data + b"\n--\n" for name, data in files.items())
+
+    weights = {"a": torch.randn(3, 4), "optimizer.state.m.a": torch.randn(2)}
+    yield joined(dcp_files(weights, ranks=2, axes={"a": 1}))
+    yield joined({name: pickled(loaded(data)) for name, data in zero_3_files(weights, ranks=2).items()})
+    yield joined(saved_by_ranks("dcp-even").files)
+    yield joined(saved_by_ranks("dcp-safetensors").files)
+    slots = {"state": {0: {"step": torch.ones(()), "exp_avg": torch.ones(8)}}, "param_groups": []}
+    optimizer = {"single_partition_of_fp32_groups": [torch.ones(8)], "base_optimizer_state": slots}
+    optimizer |= {"partition_count": [2], "param_alignment_paddings": [[2, 0]]}
+    model = {"module": weights, "param_shapes": [{name: it.shape for name, it in weights.items()}], "shared_params": {}}
+    rank = pickled({"optimizer_state_dict": optimizer})
+    ranks = {f"zero_pp_rank_{index}_mp_rank_00_optim_states.pt": rank for index in range(2)}
+    yield joined(ranks | {"mp_rank_00_model_states.pt": pickled(model)})
+
+    # A process group whose other ranks are imagined opens no socket.
+    grids, lists = {}, {}
+    for index in range(4):
+        dist.init_process_group("fake", rank=index, world_size=4, store=FakeStore())
+        mesh = init_device_mesh("cpu", (2, 2))
+        layouts = {"s": [_StridedShard(0, split_factor=2), Shard(0)], "r": [Replicate(), Shard(1)]}
+        grid = {name: DTensor.from_local(torch.ones(2, 2), mesh, placements) for name, placements in layouts.items()}
+        grids[f"model_world_size_4_rank_{index}.pt"] = pickled(grid | {"step": 1, "b": torch.ones(2)})
+        spec = ChunkShardingSpec(dim=0, placements=[f"rank:{other}/cpu" for other in range(4)])
+        lists[f"rank{index}.pt"] = pickled({"w": sharded_tensor.ones(spec, 7, 2)})
+        dist.destroy_process_group()
+    yield joined(grids)
+    yield joined(lists)
+
+
+for target, seed in [*torch_seeds(), *other_seeds(), *distributed_seeds()]:
     folder = Path(sys.argv[1], target)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / hashlib.sha256(seed).hexdigest()[:16]).write_bytes(seed)

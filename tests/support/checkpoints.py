@@ -1,8 +1,11 @@
 """Small checkpoints written by real PyTorch, and exact comparison of tensors."""
 
 import io
+import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -78,3 +81,15 @@ def written_by(library):
     """The files of a fixture that a real library wrote, by name."""
     folder = Path(__file__).parents[1] / "fixtures/libraries/files" / library
     return {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+
+
+def saved_by_ranks(case):
+    """A fixture that a real framework wrote on six ranks: its files by name, and the tensors that it gathered."""
+    with tarfile.open(Path(__file__).parents[1] / f"fixtures/distributed/files/{case}.tar.xz") as archive:
+        members = {member.name: archive.extractfile(member).read() for member in archive}
+
+    def under(folder):
+        return {name.removeprefix(folder): data for name, data in members.items() if name.startswith(folder)}
+
+    weights, moments = (safetensors.torch.load(members[f"{name}.safetensors"]) for name in ("weights", "moments"))
+    return SimpleNamespace(files=under("saved/"), other_run=under("other/"), weights=weights, moments=moments)

@@ -110,7 +110,7 @@ impl<'a, 'r> Converter<'a, 'r> {
         let mut entries = Vec::new();
         for (index, &item) in items.iter().enumerate() {
             let value = self.value(item)?;
-            if index < LIST_VALUES || value.tensors() > 0 {
+            if index < LIST_VALUES || self.reading.is_rank || value.tensors() > 0 {
                 entries.push((index.to_string().into(), value));
             }
         }
@@ -175,10 +175,10 @@ impl<'a, 'r> Converter<'a, 'r> {
         }
         if let Some(array) = self.numpy(class, arguments, call.state)? {
             if self.has_torch
-                && let Value::Tensor(view) = &array
-                && view.shape.is_empty()
+                && let Value::Tensor(layout) = &array
+                && layout.shape().is_empty()
             {
-                return Ok(self.reading.found.scalar(view).unwrap_or_default());
+                return Ok(self.reading.found.scalar(layout).unwrap_or_default());
             }
             let is_foreign = self.has_torch && array.tensors() > 0;
             let wrap = |array| Group::new(Kind::Object("numpy.ndarray".into()), vec![("tensor".into(), array)]).into();

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use crate::formats::Region;
+use crate::tensor::Dtype;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Item {
@@ -128,12 +129,22 @@ impl Pickle {
 
     /// An object's attributes: its state, or both halves of a `(dict, slots)` state.
     pub fn attributes(&self, call: &Call) -> Vec<(Item, Item)> {
-        match self.list(call.state) {
+        self.state_attributes(call.state)
+    }
+
+    pub fn state_attributes(&self, state: Item) -> Vec<(Item, Item)> {
+        match self.list(state) {
             Some(&[dict, slots]) if matches!(self.node(slots), Some(Node::Dict(_))) => {
                 [self.pairs(dict), self.pairs(slots)].concat()
             }
-            _ => self.pairs(call.state),
+            _ => self.pairs(state),
         }
+    }
+
+    /// A global such as `torch.float32`.
+    pub fn dtype(&self, item: Item) -> Option<Dtype> {
+        let name = self.global(item)?.strip_prefix("torch.")?;
+        Dtype::find(|dtype| dtype.torch() == name)
     }
 
     /// A tuple of sizes or strides, or a `torch.Size`.

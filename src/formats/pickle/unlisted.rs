@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::graph::Data;
 use super::{Converter, Item, Node};
 use crate::formats::error::Result;
-use crate::tensor::{Group, Value, View};
+use crate::tensor::{Group, Layout, Value};
 
 /// Keys that only tell how Python keeps a module, and are no part of a name.
 const UNNAMED: [&str; 3] = ["_modules", "_parameters", "_buffers"];
@@ -30,7 +30,7 @@ impl Converter<'_, '_> {
     pub(super) fn unlisted(&mut self, root: &Value) -> Result<Vec<String>> {
         let pickle = self.pickle;
         let mut listed = HashSet::new();
-        collect_views(root, &mut listed, &mut HashSet::new());
+        collect_layouts(root, &mut listed, &mut HashSet::new());
         let mut steps: Vec<Option<Step>> = vec![None; pickle.nodes.len()];
         let mut pending = VecDeque::from([(pickle.root, Step { from: NO_NODE, key: NO_NODE })]);
         let mut found = Vec::new();
@@ -55,8 +55,8 @@ impl Converter<'_, '_> {
                         pending.extend(call.entries.iter().flat_map(keyed));
                         continue;
                     };
-                    let Some(view) = tensor.view() else { continue };
-                    if view.numel() > 0 && listed.insert(view.clone()) {
+                    let Some(layout) = tensor.layout() else { continue };
+                    if layout.numel() > 0 && listed.insert(layout.clone()) {
                         found.push(index);
                     }
                     pending.extend(pickle.tensor_attributes(function, arguments).iter().map(unkeyed));
@@ -79,8 +79,7 @@ impl Converter<'_, '_> {
         Ok(match self.value(item)? {
             // Beside PyTorch's tensors, an array is wrapped as a foreign object.
             array if function.starts_with("numpy.core.") && array.group().is_some() => array.get("tensor").cloned(),
-            tensor @ (Value::Tensor(_) | Value::Opaque(_)) => Some(tensor),
-            _ => None,
+            value => Some(value).filter(Value::is_leaf),
         })
     }
 
@@ -111,9 +110,9 @@ fn is_serialized_save(data: &Data) -> Result<bool> {
     Ok(has(b"\0\0") && (has(b"/data.pkl") || has(b"NUMPY") || has(b"\"data_offsets\"")))
 }
 
-fn collect_views(value: &Value, views: &mut HashSet<Arc<View>>, seen: &mut HashSet<*const Group>) {
-    views.extend(value.view().cloned());
+fn collect_layouts(value: &Value, layouts: &mut HashSet<Arc<Layout>>, seen: &mut HashSet<*const Group>) {
+    layouts.extend(value.layout().cloned());
     if let Some(group) = value.group().filter(|group| group.tensors > 0 && seen.insert(std::ptr::from_ref(*group))) {
-        group.entries.iter().for_each(|(_, inner)| collect_views(inner, views, seen));
+        group.entries.iter().for_each(|(_, inner)| collect_layouts(inner, layouts, seen));
     }
 }

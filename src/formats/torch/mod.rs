@@ -2,13 +2,14 @@
 
 mod legacy;
 mod modules;
+mod sharded;
 mod tensors;
 mod walk;
 
 use std::collections::HashMap;
 
 pub(super) use legacy::{is_legacy, read_legacy};
-pub(super) use walk::ZipWalk;
+pub(super) use walk::{ZipWalk, holds_shards, saved_name};
 
 use super::error::{ReadError, Result, corrupt};
 use super::pickle::{Converter, Pickle};

@@ -47,7 +47,7 @@ impl Converter<'_, '_> {
             match value {
                 _ if transient.entries().iter().any(|(_, skipped)| skipped.text() == Some(&name)) => {}
                 Value::Null => {}
-                Value::Tensor(_) | Value::Opaque(_) => entries.push((name, value)),
+                _ if value.is_leaf() => entries.push((name, value)),
                 _ => entries.push((name, Value::Opaque(Opaque::Custom))),
             }
         }

@@ -1,6 +1,7 @@
 //! The calls with which PyTorch rebuilds tensors, read as descriptions.
 
 use super::legacy;
+use super::sharded::is_shard;
 use crate::formats::error::{Result, corrupt};
 use crate::formats::pickle::{Converter, Item, Node, Pickle};
 use crate::tensor::{Dtype, Mark, Opaque, Value, View};
@@ -70,10 +71,6 @@ impl StorageId {
     }
 }
 
-fn is_shard(class: &str) -> bool {
-    matches!(class.rsplit('.').next(), Some("DTensor" | "ShardedTensor" | "FlatParameter" | "LocalShardsWrapper"))
-}
-
 impl Pickle {
     /// The Python attributes of a tensor, if the call that builds it takes any.
     pub fn tensor_attributes(&self, function: &str, arguments: &[Item]) -> Option<Item> {
@@ -117,13 +114,10 @@ impl Converter<'_, '_> {
         let opaque = |kind| Ok(Some(Value::Opaque(kind)));
         match (name, arguments) {
             ("_rebuild_tensor" | "_rebuild_tensor_v2", _) => self.dense(arguments, None, arguments.get(6)).map(Some),
-            ("_rebuild_tensor_v3", _) => {
-                let name = arguments.get(6).and_then(|&dtype| pickle.global(dtype)?.strip_prefix("torch."));
-                match Dtype::find(|dtype| Some(dtype.torch()) == name) {
-                    Some(dtype) => self.dense(arguments, Some(dtype), arguments.get(7)).map(Some),
-                    None => opaque(Opaque::Custom),
-                }
-            }
+            ("_rebuild_tensor_v3", _) => match arguments.get(6).and_then(|&dtype| pickle.dtype(dtype)) {
+                Some(dtype) => self.dense(arguments, Some(dtype), arguments.get(7)).map(Some),
+                None => opaque(Opaque::Custom),
+            },
             ("Tensor", []) if state.len() == 4 => self.dense(state, None, None).map(Some),
             ("Parameter" | "Variable", _) if state.len() == 5 => self.wrapped(state[0]),
             (
@@ -143,18 +137,20 @@ impl Converter<'_, '_> {
                 if dtype.is_some() {
                     self.device(rest.get(1).and_then(|&device| pickle.text(device)).unwrap_or_default().into());
                 }
-                match (&tensor, dtype) {
+                match (tensor.as_ref().and_then(Value::view), dtype) {
                     // A bfloat16 device tensor was widened for numpy; PyTorch narrows it again on load.
-                    (Some(Value::Tensor(view)), Some("bfloat16")) if view.dtype == Dtype::F32 && !view.swap => {
+                    (Some(view), Some("bfloat16")) if view.dtype == Dtype::F32 && !view.swap => {
                         self.upper_halves(view).map(Some)
                     }
-                    (Some(Value::Tensor(view)), Some(dtype)) if view.dtype.torch() != dtype => opaque(Opaque::Custom),
+                    (Some(view), Some(dtype)) if view.dtype.torch() != dtype => opaque(Opaque::Custom),
                     _ => Ok(tensor),
                 }
             }
-            ("_rebuild_from_type" | "_rebuild_from_type_v2", &[inner, class, arguments, ..]) => {
+            ("_rebuild_from_type" | "_rebuild_from_type_v2", &[inner, class, arguments, ref rest @ ..]) => {
                 match (pickle.global(inner), pickle.list(arguments)) {
-                    _ if pickle.global(class).is_some_and(is_shard) => opaque(Opaque::Shard),
+                    _ if let Some(class) = pickle.global(class).filter(|class| is_shard(class)) => {
+                        self.shard(class, arguments, rest.first().copied().unwrap_or(Item::None)).map(Some)
+                    }
                     (Some(inner), Some(arguments)) if !inner.contains("from_type") => {
                         Ok(self.torch_tensor(inner, arguments, Item::None)?.or(Some(Value::Opaque(Opaque::Custom))))
                     }
@@ -181,7 +177,7 @@ impl Converter<'_, '_> {
         let array =
             array.map(|((function, arguments), state)| self.numpy(function, arguments, state)).transpose()?.flatten();
         Ok(Some(match array.map_or_else(|| self.value(data), Ok)? {
-            tensor @ (Value::Tensor(_) | Value::Opaque(_)) => tensor,
+            tensor if tensor.is_leaf() => tensor,
             _ => Value::Opaque(Opaque::Custom),
         }))
     }

@@ -8,6 +8,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use super::TorchFile;
+use super::sharded::is_shard;
 use super::tensors::StorageId;
 use crate::formats::pickle::{Converter, Pickle};
 use crate::formats::reading::Reading;
@@ -26,8 +27,7 @@ pub(in crate::formats) struct ZipWalk {
 
 impl ZipWalk {
     pub fn begin(start: &Region, reading: &mut Reading) -> Option<(Value, Self)> {
-        let (name, data) = first_entry(&start.head(WINDOW).ok()?)?;
-        let folder = name.strip_suffix("data.pkl")?;
+        let (folder, data) = first_pickle(start)?;
         let pickle = Pickle::parse(&start.after(data)).ok()?;
         let mut storages = HashMap::new();
         let mut awaited = HashMap::new();
@@ -53,6 +53,22 @@ impl ZipWalk {
             }
         }
     }
+}
+
+/// The folder of the archive, with its slash, and where its pickle starts.
+fn first_pickle(file: &Region) -> Option<(String, u64)> {
+    let (name, data) = first_entry(&file.head(WINDOW).ok()?)?;
+    Some((name.strip_suffix("data.pkl")?.into(), data))
+}
+
+/// The name that `torch.save` was given for a file, without its extension.
+pub(in crate::formats) fn saved_name(file: &Region) -> Option<String> {
+    first_pickle(file).map(|(folder, _)| folder.trim_end_matches('/').into())
+}
+
+pub(in crate::formats) fn holds_shards(file: &Region) -> bool {
+    let pickle = first_pickle(file).and_then(|(_, data)| Pickle::parse(&file.after(data)).ok());
+    pickle.is_some_and(|pickle| pickle.globals().any(is_shard))
 }
 
 /// The name in the first header among some bytes, and where its data starts, unless that is compressed.

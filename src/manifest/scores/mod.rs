@@ -103,7 +103,7 @@ fn number(checkpoint: &Checkpoint, value: &Value) -> Option<f64> {
     match value {
         Value::Int(number) => Some(*number as f64),
         Value::Float(number) => Some(*number),
-        Value::Tensor(view) if is_scalar(value, &checkpoint.marks) => number(checkpoint, &checkpoint.scalar(view)?),
+        Value::Tensor(layout) if is_scalar(value, &checkpoint.marks) => number(checkpoint, &checkpoint.scalar(layout)?),
         _ => None,
     }
 }

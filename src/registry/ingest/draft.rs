@@ -17,8 +17,8 @@ use super::spool_writer::SpoolWriter;
 use super::{Ingest, Publish};
 use crate::chunks::{Data, Lease, NewChunk, Writer};
 use crate::cpu;
-use crate::formats::{FORECAST_BYTES, Recent, Upload};
-use crate::manifest::{ChunkForecast, Inspection, Manifest, Scans, Spooled, inspect};
+use crate::formats::{FORECAST_BYTES, Recent, Upload, is_rank_file};
+use crate::manifest::{ChunkForecast, Inspection, Manifest, Parsed, Scans, Scope, Spooled};
 use crate::memory::{Share, Use};
 use crate::records::{Digest, HolderId};
 use crate::registry::{Result, Stopwatch};
@@ -90,7 +90,8 @@ impl<'a> Draft<'a> {
         let name = name.strip_prefix("./").unwrap_or(name);
         let mut file = SpoolWriter::new(self.spooling.next_file(name)?);
         let mut body = std::pin::pin!(body);
-        let mut may_forecast = !self.publish.options.dry_run;
+        // What a rank's file holds is known only beside the others.
+        let mut may_forecast = !self.publish.options.dry_run && !is_rank_file(name);
         let mut forecast = None;
         let mut ended = false;
         while !ended {
@@ -144,7 +145,10 @@ impl<'a> Draft<'a> {
     async fn read(&mut self, scans: &Arc<Scans>, stopwatch: &mut Stopwatch) -> Result<Inspection> {
         let reading = self.publish.options.reading.clone();
         let spool = self.ingest.spool.to_path_buf();
-        let inspection = inspect(self.upload(), reading, spool, scans.clone(), |stage| stopwatch.lap(stage)).await?;
+        let parsed = Parsed::of(self.upload(), reading, spool).await?;
+        stopwatch.lap("parse");
+        let inspection = parsed.scan(Scope::Everything(scans.clone())).await?;
+        stopwatch.lap("scan");
         self.share = Some(self.ingest.chunks.memory.charge(Use::Upload, 3 * inspection.manifest.weight()));
         Ok(inspection)
     }

@@ -2,7 +2,6 @@
 
 mod faulty;
 mod fixture;
-mod pieces;
 
 use fixture::{Fixture, at_every_operation};
 
