@@ -20,6 +20,7 @@ from .sections import (
     big,
     collection,
     concurrent,
+    distributed,
     far_store,
     forecast,
     gpt2,
@@ -49,6 +50,7 @@ SECTIONS = {
         forecast,
         far_store,
         load,
+        distributed,
     )
 }
 

@@ -129,6 +129,21 @@ UNDER_LOAD = [
     Target("Failed `/readyz`", "<", 1, "", "unready"),
 ]
 
+LAYOUTS = {"rows": "DCP, by row", "columns": "DCP, by column", "zero": "ZeRO stage 3"}
+CONVERSION = [
+    Target("`convert`, speed over the framework's command", "≥", 3, "×", "pytorch.{}_convert_s", "{}_convert_s"),
+    Target("The same, without Python's imports", "≥", 3, "×", "pytorch.{}_convert_work_s", "{}_convert_s"),
+    Target("Peak memory of `convert`", "<", 256, " MiB", "{}_convert_peak_mib"),
+]
+JOINED_DOWNLOAD = Target("Download, time over the whole model's", "≤", 1.5, "×", "{}_download_s", "{}_whole_download_s")
+CONVERSION_FIGURES = {
+    "`convert`, s": "embedded.{}_convert_s",
+    "The framework's command, s": "pytorch.{}_convert_s",
+    "Its peak memory, MiB": "pytorch.{}_convert_peak_mib",
+    "Download, embedded, s": "embedded.{}_download_s",
+    "The server's peak memory in it, MiB": "embedded.{}_download_peak_mib",
+}
+
 ABSOLUTE = {
     "smollm2_ratio": "SmolLM2 child, stored over uploaded",
     "distilbert_ratio": "DistilBERT child, stored over uploaded",
@@ -176,6 +191,21 @@ def _load_table(figures: Figures) -> str:
     return _markdown(["", *(f"{target.title} ({target.goal()})" for target in UNDER_LOAD), "Served at full rate"], rows)
 
 
+def _distributed_table(figures: Figures) -> str:
+    def row(target: Target, backend: str = "embedded", suffix: str = "") -> list[str]:
+        each = [
+            replace(target, key=target.key.format(it), over=target.over and target.over.format(it)) for it in LAYOUTS
+        ]
+        return [target.title + suffix, target.goal(), *(one.cell(figures, backend) for one in each)]
+
+    rows = [*map(row, CONVERSION), row(JOINED_DOWNLOAD), row(JOINED_DOWNLOAD, "postgres", ", on Postgres and S3")]
+    for title, key in CONVERSION_FIGURES.items():
+        rows.append(
+            [title, "", *(number(figures[key.format(it)]) if key.format(it) in figures else "" for it in LAYOUTS)]
+        )
+    return _markdown(["", "Target", *LAYOUTS.values()], rows)
+
+
 def table(figures: Figures) -> str:
     backends = ("embedded", "postgres")
     targets = [[t.title, t.goal(), *(t.cell(figures, b) for b in backends)] for t in TARGETS]
@@ -185,4 +215,4 @@ def table(figures: Figures) -> str:
     ]
     against = _markdown(["", "Target", "Embedded", "Postgres and S3"], targets)
     behind = _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
-    return "\n".join([against, behind, _load_table(figures)])
+    return "\n".join([against, behind, _load_table(figures), _distributed_table(figures)])

@@ -21,11 +21,15 @@ def same_weights(url: str, expected: Mapping[str, torch.Tensor], file: Path) -> 
     curl("--output", file, url)
     got = torch.load(file, weights_only=True, mmap=True) if file.suffix == ".pt" else safetensors.torch.load_file(file)
     file.unlink()
-    check(got.keys() == expected.keys(), f"{url} has other names")
+    same_tensors(got, expected, url)
+
+
+def same_tensors(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], source: str) -> None:
+    check(got.keys() == expected.keys(), f"{source} has other names")
     for name, want in expected.items():
-        check((got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{url}: {name} has another layout")
+        check((got[name].dtype, got[name].shape) == (want.dtype, want.shape), f"{source}: {name} has another layout")
         bits = {2: torch.int16, 4: torch.int32}[want.element_size()]
-        check(torch.equal(got[name].view(bits), want.view(bits)), f"{url}: {name} has other values")
+        check(torch.equal(got[name].view(bits), want.view(bits)), f"{source}: {name} has other values")
 
 
 def weights_of(file: Path) -> dict[str, torch.Tensor]:

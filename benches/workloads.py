@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
 import shutil
+import subprocess
+import sys
 import sysconfig
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +19,12 @@ from .measure import MIB
 PAIRS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "distilbert": ("distilbert/distilbert-base-uncased", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+}
+# DeepSpeed looks for its build tools on the path.
+RANKS_ENVIRONMENT = {
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 }
 SMALL_TENSOR, SMALL_TENSOR_BYTES = "norm.weight", 64 << 10
 
@@ -116,6 +125,17 @@ class Workloads:
             torch.save({"model_state_dict": _wrapped(state)}, files[0])
 
         return self._files([f"sized_{mib}.pt"], build)[0]
+
+    def ranks(self) -> dict[str, Path]:
+        """One model's folders as eight ranks save them, by layout."""
+
+        def build(folders: list[Path]) -> None:
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=8"]
+            script = ["--module", "benches.ranks", *folders]
+            subprocess.run([*torchrun, *script], env=os.environ | RANKS_ENVIRONMENT, check=True)
+
+        layouts = ["rows", "columns", "zero"]
+        return dict(zip(layouts, self._files([f"ranks_{layout}" for layout in layouts], build), strict=True))
 
     def many_tensors(self, count: int) -> Path:
         """Tensors of 1 KiB, each with a storage of its own."""

@@ -1,0 +1,68 @@
+"""Checkpoints of eight ranks: `convert` beside the frameworks' converters, and downloads beside the whole model."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from support.deployment import statehouse
+
+from .. import measure, verify
+from ..bench import Bench
+from ..workloads import RANKS_ENVIRONMENT
+
+MERGERS = Path(__file__).parents[1] / "peers/mergers.py"
+
+
+def _run(bench: Bench, who: str, layout: str, folder: Path, *command: str | Path) -> str:
+    """Records a command's time and its peak memory, and gives its output."""
+    measure.warm(*filter(Path.is_file, folder.rglob("*")))
+    peak = bench.scratch / "peak"
+    start = time.perf_counter()
+    timed = ["time", "--format=%M", f"--output={peak}", *command]
+    done = subprocess.run(timed, env=os.environ | RANKS_ENVIRONMENT, capture_output=True, text=True)
+    bench.record(who, f"{layout}_convert_s", time.perf_counter() - start)
+    measure.check(done.returncode == 0, f"{command}: {done.stderr}")
+    bench.record(who, f"{layout}_convert_peak_mib", int(peak.read_text()) / 1024)
+    return done.stdout
+
+
+def _convert(bench: Bench, layout: str, folder: Path, whole: Path) -> None:
+    merged = bench.scratch / "merged"
+    merger = "zero" if layout == "zero" else "dcp"
+    for _ in range(min(bench.repeat, 3)):
+        shutil.rmtree(merged, ignore_errors=True)
+        merged.mkdir()
+        output = _run(bench, "pytorch", layout, folder, sys.executable, MERGERS, merger, folder, merged)
+        bench.record("pytorch", f"{layout}_convert_work_s", float(output.split()[-1]))
+        whole.unlink(missing_ok=True)
+        _run(bench, "embedded", layout, folder, os.environ["STATEHOUSE_BIN"], "convert", folder, whole)
+    expected = torch.load(merged / "pytorch_model.bin", weights_only=True, mmap=True)
+    verify.same_tensors(safetensors.torch.load_file(whole), expected, str(whole))
+    shutil.rmtree(merged)
+
+
+def _download(bench: Bench, backend: str, layout: str, folder: Path, whole: Path) -> None:
+    with bench.registry(backend) as pieces, bench.registry(backend) as one_file:
+        pushed = statehouse("push", folder, layout, "--url", pieces.server.url, "--state-dir", bench.scratch)
+        measure.check(pushed.returncode == 0, pushed.stderr)
+        one_file.publish(layout, whole)
+        pieces.restart()
+        for _ in range(bench.repeat):
+            bench.record(backend, f"{layout}_download_s", measure.download(pieces.download_url(layout)))
+            bench.record(backend, f"{layout}_whole_download_s", measure.download(one_file.download_url(layout)))
+        bench.record(backend, f"{layout}_download_peak_mib", measure.peak_mib(pieces.pid))
+        verify.same_bytes(pieces.download_url(layout), whole)
+
+
+def run(bench: Bench) -> None:
+    whole = bench.scratch / "whole.safetensors"
+    for layout, folder in bench.workloads.ranks().items():
+        _convert(bench, layout, folder, whole)
+        for backend in bench.backends:
+            _download(bench, backend, layout, folder, whole)
+        whole.unlink()
