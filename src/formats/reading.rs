@@ -67,12 +67,14 @@ pub(super) struct Reading<'a> {
     pub files: &'a [UploadedFile],
     /// Whether it is one rank's, and will be joined with the others. Its shards and its lists are then read in full.
     pub is_rank: bool,
+    /// The most ranks that any device mesh so far has.
+    pub world: u64,
 }
 
 impl<'a> Reading<'a> {
     pub fn new(name: &'a str, files: &'a [UploadedFile], scratch: &'a Scratch) -> Self {
         let found = Checkpoint { name: name.into(), ..Checkpoint::default() };
-        Self { found, scratch, name, files, is_rank: false }
+        Self { found, scratch, name, files, is_rank: false, world: 0 }
     }
 
     pub fn storage(&mut self, name: impl Into<String>, region: Region) -> Result<u32> {

@@ -20,7 +20,7 @@ pub(super) struct Numbered<'a> {
     before: &'a str,
     digits: &'a str,
     after: &'a str,
-    count: u64,
+    pub count: u64,
 }
 
 impl<'a> Numbered<'a> {
@@ -43,8 +43,12 @@ impl<'a> Numbered<'a> {
         (self.before, self.after)
     }
 
+    pub fn number(&self) -> Option<u64> {
+        self.digits.parse().ok()
+    }
+
     pub fn is_one_of_several(&self) -> bool {
-        self.count > 1 || self.digits.parse() == Ok(0)
+        self.count > 1 || self.number() == Some(0)
     }
 
     fn nth(&self, number: u64) -> String {

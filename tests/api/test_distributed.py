@@ -1,6 +1,5 @@
 """What many ranks saved is one model, equal to what its framework gathers."""
 
-import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,7 +171,7 @@ def test_latest_chooses_among_deepspeeds_folders_unless_one_is_named(embedded, m
 def test_zeros_model_in_training_precision_can_be_had_too(embedded, model):
     run = saved_by_ranks("zero-2")
     name = "global_step3/mp_rank_00_model_states.pt"
-    module = torch.load(io.BytesIO(run.files[name]), weights_only=True)["module"]
+    module = loaded(run.files[name])["module"]
     embedded.publish_files(model, run.files)
     assert_same(embedded.weights(model, key="module"), module)
     assert loaded(ok(embedded.download(model, format="pt")).content)["logits.weight"].dtype == torch.float32
@@ -190,3 +189,12 @@ def test_a_whole_model_beside_the_ranks_files_is_the_model(embedded, model):
 def test_ranks_that_each_saved_the_whole_model_are_one(embedded, model):
     embedded.publish_files(model, {f"model_world_size_2_rank_{rank}.pt": saved(state()) for rank in range(2)})
     assert_same(embedded.weights(model), state())
+
+
+def test_zeros_parameters_are_not_served_twice_if_the_module_renames_them(embedded, model):
+    run = saved_by_ranks("zero-2")
+    name = "global_step3/mp_rank_00_model_states.pt"
+    states = loaded(run.files[name])
+    states["module"]["blend.weight"] = states["module"].pop("mix.weight")
+    assert warning_codes(embedded.publish_files(model, run.files | {name: saved(states)})) == ["unmatched_parameters"]
+    assert_same(embedded.weights(model), run.weights)

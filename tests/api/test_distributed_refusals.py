@@ -87,12 +87,14 @@ def test_safetensors_ranks_are_checked_as_far_as_their_form_allows(refused):
     refused(without(files, name(3)), "incomplete_weights", "rank 2")
     refused(without(files, name(6)), "incomplete_weights", "gap", "rank 5")
     refused(files | {name(3): files[name(2)]}, "mismatched_ranks", "overlap")
+    first_of_two = {name.replace("of-00001", "of-00002"): data for name, data in files.items()}
+    refused(first_of_two, "incomplete_weights", "model-00002-of-00002")
 
 
 def test_ranks_without_a_stated_world_are_known_by_their_shards(embedded, model, refused):
     run = saved_by_ranks("ranks-grid")
     files = {f"rank_{rank}/net.pt": run.files[f"model_world_size_6_rank_{rank}.pt"] for rank in range(6)}
-    refused(without(files, "rank_5/net.pt"), "incomplete_weights", "gap", "rank_5/net.pt")
+    refused(without(files, "rank_5/net.pt"), "incomplete_weights", "rank 5", "rank_5/net.pt")
     assert embedded.publish_files(model, files)["format"] == "torch-ranks"
 
 

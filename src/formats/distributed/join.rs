@@ -26,14 +26,15 @@ pub(super) struct Joining<'a, 'r> {
     holders: Vec<&'r str>,
     /// The pieces that tensors were made of, by file.
     taken: IndexMap<&'r str, Vec<View>>,
-    /// How many more bytes may be compared.
-    budget: u64,
+    /// The bytes that have been read, compared or listed, and the most that may be.
+    work: u64,
+    limit: u64,
 }
 
 impl<'a, 'r> Joining<'a, 'r> {
     pub fn new(reading: &'a mut Reading<'r>) -> Self {
-        let budget = limits::expansion(reading.files.iter().map(|file| file.region.len()).sum());
-        Self { reading, holders: Vec::new(), taken: IndexMap::new(), budget }
+        let limit = limits::expansion(reading.files.iter().map(|file| file.region.len()).sum());
+        Self { reading, holders: Vec::new(), taken: IndexMap::new(), work: 0, limit }
     }
 
     pub fn read_file(&mut self, file: &'r UploadedFile) -> Result<Value> {
@@ -164,10 +165,8 @@ impl<'a, 'r> Joining<'a, 'r> {
 
     /// Counts work that shared values and zero strides could otherwise repeat without bound.
     pub fn spend(&mut self, bytes: u64) -> Result<()> {
-        let limit =
-            ReadError::Limit { what: "the size in bytes of the ranks' shards, written out,", limit: self.budget };
-        self.budget = self.budget.checked_sub(bytes).ok_or(limit)?;
-        Ok(())
+        self.work = self.work.saturating_add(bytes);
+        within(self.work, self.limit, "the size in bytes of the ranks' shards, written out,")
     }
 
     pub fn tile(&mut self, name: &str, dtype: Dtype, shape: Vec<u64>, pieces: Vec<Piece>) -> Result<Pieces> {

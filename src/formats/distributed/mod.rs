@@ -3,14 +3,11 @@
 //! A set of files is known by its names, and is then joined whole or refused.
 
 mod dcp;
-mod dcp_metadata;
 mod join;
 mod names;
-mod nest;
 mod ranks;
 mod safetensors;
 mod zero;
-mod zero_flat;
 
 use join::Joining;
 pub use names::is_rank_file;

@@ -24,6 +24,8 @@ pub(super) fn read<'r>(files: &[&'r UploadedFile], joining: &mut Joining<'_, 'r>
 fn join<'r>(key: &str, files: &[&'r UploadedFile], joining: &mut Joining<'_, 'r>) -> Result<Value> {
     let files = names::by_rank(files, names::stated_world(&files[0].name))?;
     let roots: Vec<Value> = files.iter().map(|file| joining.read_file(file)).collect::<Result<_>>()?;
+    // The last stages of a pipeline would leave no gap.
+    names::by_rank(&files, Some(joining.reading.world.max(files.len() as u64)))?;
     let held = Vec::from_iter(files.iter().map(|file| file.name.as_str()).zip(&roots));
     if let Some(rank) = roots.iter().position(|root| root.tensors() == 0)
         && roots.iter().any(|root| root.tensors() > 0)

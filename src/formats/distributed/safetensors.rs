@@ -12,6 +12,7 @@ use super::{incomplete, mismatched};
 use crate::formats::UploadedFile;
 use crate::formats::error::{ReadError, Result, corrupt};
 use crate::formats::parts::SHARDING_INFO;
+use crate::formats::shards::Numbered;
 use crate::records::quoted;
 use crate::tensor::{Layout, Piece, Value};
 
@@ -22,6 +23,7 @@ struct Place {
 
 pub(super) fn read<'r>(files: &[&'r UploadedFile], joining: &mut Joining<'_, 'r>) -> Result<Value> {
     let last = check_ranks(files)?;
+    check_numbers(files)?;
     let mut tensors = IndexMap::<String, Vec<Piece>>::new();
     for file in files {
         for (name, piece) in pieces(file, joining)? {
@@ -71,6 +73,17 @@ fn check_ranks(files: &[&UploadedFile]) -> Result<u64> {
         });
     }
     Ok(first_absent - 1)
+}
+
+/// A large model is also divided among numbered files, of which a rank writes those that it has pieces for.
+fn check_numbers(files: &[&UploadedFile]) -> Result<()> {
+    let numbered = Vec::from_iter(files.iter().filter_map(|file| Numbered::of(&file.name)));
+    let count = numbered.iter().map(|name| name.count).max().unwrap_or(0);
+    let numbers: BTreeSet<u64> = numbered.iter().filter_map(Numbered::number).collect();
+    match (1..=count).find(|number| !numbers.contains(number)) {
+        Some(number) => Err(incomplete(format!("no rank's `model-{number:05}-of-{count:05}` is there"))),
+        None => Ok(()),
+    }
 }
 
 fn pieces<'r>(file: &'r UploadedFile, joining: &mut Joining<'_, 'r>) -> Result<Vec<(String, Piece)>> {

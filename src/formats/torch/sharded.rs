@@ -118,6 +118,10 @@ impl Converter<'_, '_> {
         if placements.len() != places.len() || lengths.len() != places.len() {
             return Err(invalid());
         }
+        // A mesh that was sliced from a larger one lists all of that one's ranks.
+        let all_ranks = self.field(mesh, "_flatten_rank_map")?.and_then(|list| pickle.list(list)).unwrap_or_default();
+        let own_ranks = lengths.iter().copied().fold(1, u64::saturating_mul);
+        self.reading.world = self.reading.world.max(own_ranks).max(all_ranks.len() as u64);
         let mut divisions = Vec::new();
         for (&placement, (place, ranks)) in placements.iter().zip(places.into_iter().zip(lengths)) {
             let class = short_name(pickle.call(placement).map(|call| pickle.callee(call).0).ok_or_else(invalid)?);

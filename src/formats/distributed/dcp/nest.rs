@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::dcp_metadata::Key;
+use super::metadata::Key;
 use crate::formats::error::{Result, corrupt};
 use crate::tensor::{Group, Kind, Opaque, Value};
 

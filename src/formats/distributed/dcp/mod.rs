@@ -1,12 +1,13 @@
 //! A folder of `torch.distributed.checkpoint`: data files of many small saves, and metadata that lists them.
 
+mod metadata;
+mod nest;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::dcp_metadata::{Chunk, Contents, Key, Metadata, Stored};
 use super::join::{Joining, check_filled};
 use super::names::{self, MEGATRON_COMMON};
-use super::nest::{Nest, OBJECTS};
 use super::{incomplete, mismatched};
 use crate::formats::detect::Container;
 use crate::formats::error::{ReadError, Result};
@@ -14,6 +15,8 @@ use crate::formats::pickle::Pickle;
 use crate::formats::{UploadedFile, sibling};
 use crate::records::{quoted, split_path};
 use crate::tensor::{Opaque, Piece, Shard, Value};
+use metadata::{Chunk, Contents, Key, Metadata, Stored};
+use nest::{Nest, OBJECTS};
 
 const RENAME: &str = "PyTorch cannot join shards in this form. If one process saved everything in this one file, rename it `model.safetensors`; otherwise save the model again with the default `serialization_format`";
 
