@@ -9,7 +9,6 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from support.deployment import statehouse
 
 from .. import measure, verify
 from ..bench import Bench
@@ -48,10 +47,12 @@ def _convert(bench: Bench, layout: str, folder: Path, whole: Path) -> None:
 
 def _download(bench: Bench, backend: str, layout: str, folder: Path, whole: Path) -> None:
     with bench.registry(backend) as pieces, bench.registry(backend) as one_file:
-        pushed = statehouse("push", folder, layout, "--url", pieces.server.url, "--state-dir", bench.scratch)
-        measure.check(pushed.returncode == 0, pushed.stderr)
+        files = filter(Path.is_file, sorted(folder.rglob("*")))
+        parts = [f"file=@{file};filename={file.relative_to(folder)}" for file in files]
+        measure.curl(*(word for part in parts for word in ("--form", part)), pieces.publish_url(layout))
         one_file.publish(layout, whole)
         pieces.restart()
+        one_file.restart()
         for _ in range(bench.repeat):
             bench.record(backend, f"{layout}_download_s", measure.download(pieces.download_url(layout)))
             bench.record(backend, f"{layout}_whole_download_s", measure.download(one_file.download_url(layout)))

@@ -41,7 +41,7 @@ impl RemoteDraft<'_> {
         let send = async |file: &UploadedFile| {
             self.at_once(file, &ProgressBar::hidden()).await.inspect(|()| bar.inc(file.region.len()))
         };
-        stream::iter(small).map(Ok).try_for_each_concurrent(AT_ONCE, |file| send(file)).await?;
+        stream::iter(small).map(Ok).try_for_each_concurrent(AT_ONCE, &send).await?;
         for file in large {
             if file.region.len() <= transfer.resume_above {
                 self.at_once(file, &bar).await?;

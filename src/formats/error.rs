@@ -52,8 +52,8 @@ pub enum ReadError {
     Limit { what: &'static str, limit: u64 },
     #[error("`{index}` needs {}, missing from the upload; send every file in one request with `curl -F file=@A -F file=@B`, or to one draft", quoted(.missing))]
     MissingFile { index: String, missing: Vec<String> },
-    #[error("several files could be the checkpoint: {}; name a whole one with `weights=FILE`{}", quoted(.files), not_whole(.broken))]
-    Ambiguous { files: Vec<String>, broken: Vec<String> },
+    #[error("several files could be the checkpoint: {}; name a whole one with `weights=FILE`{}", quoted(.files), not_whole(.broken, .first_fault))]
+    Ambiguous { files: Vec<String>, broken: Vec<String>, first_fault: Option<String> },
     #[error("none of the files is a checkpoint: {}", quoted(.0))]
     NoCheckpoint(Vec<String>),
     #[error("`weights={name}` is not one of the uploaded files: {}", quoted(.files))]
@@ -67,8 +67,9 @@ pub enum ReadError {
     Spool(#[from] std::io::Error),
 }
 
-fn not_whole(broken: &[String]) -> String {
-    if broken.is_empty() { String::new() } else { format!(". Damaged, or only a part of a model: {}", quoted(broken)) }
+fn not_whole(broken: &[String], first_fault: &Option<String>) -> String {
+    let fault = first_fault.as_ref().map(|fault| format!("; {fault}")).unwrap_or_default();
+    if broken.is_empty() { fault } else { format!(". Damaged, or only a part of a model: {}{fault}", quoted(broken)) }
 }
 
 impl ReadError {

@@ -7,7 +7,7 @@ use crate::tensor::{Opaque, Value};
 
 const FULL_STATE_DICT: &str = "save the full state dict, for example with `torch.distributed.checkpoint.state_dict.get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))` on a model that holds real weights";
 const ALL_RANKS: &str = "send the files of all ranks together, each with its rank in its name, or save the full state dict with `get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))`";
-const GATHER: &str = "save the full state dict: under DeepSpeed ZeRO 3 with `stage3_gather_16bit_weights_on_model_save` or its `zero_to_fp32.py`, and under FSDP with `StateDictType.FULL_STATE_DICT`";
+const GATHER: &str = "publish the folder with all the ranks' files, or save the full state dict: under DeepSpeed ZeRO 3 with `stage3_gather_16bit_weights_on_model_save` or its `zero_to_fp32.py`, and under FSDP with `StateDictType.FULL_STATE_DICT`";
 
 /// An empty tensor that may be meant so earns a warning instead.
 pub(super) fn check(checkpoint: &Checkpoint, weights: &[&(Path, &Value)]) -> Result<Option<Warning>, NormalizeError> {

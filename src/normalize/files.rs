@@ -61,7 +61,13 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
     }
     let mut found = saves.iter().map(|save| Found::read(upload, save, scratch)).collect::<Result<Vec<_>, _>>()?;
     let chosen = if weights.is_some() || found.len() == 1 { 0 } else { choose(&found)? };
-    let mut checkpoint = found.remove(chosen).outcome?;
+    let Found { save, outcome, .. } = found.remove(chosen);
+    let mut checkpoint = outcome?;
+    if save.is_superseded && weights.is_none() {
+        let folder = split_path(&checkpoint.name).0;
+        let message = format!("the weights are those of `{folder}`, although `latest` names another folder");
+        checkpoint.warnings.push(Warning::new("not_latest", message));
+    }
     if let Some(shard) = weights.filter(|name| *name != checkpoint.name && checkpoint.name.ends_with(".json")) {
         let message = format!("`{shard}` is one shard, so all that `{}` lists are published", checkpoint.name);
         checkpoint.warnings.push(Warning::new("whole_set", message));
@@ -86,9 +92,10 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
     }
     let names: Vec<&str> =
         other_weights.difference(&truncated).map(|&index| upload.files[index].name.as_str()).collect();
+    let and_its_ranks = if save.is_distributed() { " and its other ranks' files" } else { "" };
     for names in names.chunks(20) {
         let message = format!(
-            "the weights are those of `{}` alone. Any in {} are stored only as files, which are not cast or compared by tensor; if another is the model, or is newer, name it with `weights=FILE`",
+            "the weights are those of `{}`{and_its_ranks} alone. Any in {} are stored only as files, which are not cast or compared by tensor; if another is the model, or is newer, name it with `weights=FILE`",
             checkpoint.name,
             quoted(names)
         );
@@ -188,7 +195,13 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
             match broken.len() == candidates.len() {
                 // Naming one would not help, and its own refusal says what would.
                 true => Ok(broken[0]),
-                false => Err(ReadError::Ambiguous { files: names(&candidates), broken: names(&broken) }),
+                false => Err(ReadError::Ambiguous {
+                    files: names(&candidates),
+                    broken: names(&broken),
+                    first_fault: broken
+                        .iter()
+                        .find_map(|&index| Some(found[index].outcome.as_ref().err()?.to_string())),
+                }),
             }
         }
     }

@@ -19,10 +19,15 @@ enum Fate {
 
 pub(super) fn left_out(checkpoint: &Checkpoint, flat: &Flattened, members: &[(usize, Path)]) -> Vec<Warning> {
     let mut names = Vec::new();
+    let mut differing = Vec::new();
     if let Some(root) = checkpoint.root.group().filter(|_| members.len() < flat.leaves.len()) {
-        let fate = |(is_state, (_, value)): (bool, &(Path, &Value))| match value {
+        let fate = |(is_state, (path, value)): (bool, &(Path, &Value))| match value {
             Value::Opaque(Opaque::Uninitialized) => Fate::Silent,
             _ if is_state => Fate::Silent,
+            Value::Opaque(_) if checkpoint.disagreements.contains_key(&path.join(".")) => {
+                differing.push(path.join("."));
+                Fate::Silent
+            }
             _ => Fate::LeftOut,
         };
         let mut fates: Vec<Fate> =
@@ -40,6 +45,10 @@ pub(super) fn left_out(checkpoint: &Checkpoint, flat: &Flattened, members: &[(us
     if !checkpoint.unlisted.is_empty() {
         let names = quoted(&checkpoint.unlisted);
         let message = format!("only the original holds these tensors, which are in no state dict: {names}");
+        warnings.push(Warning::new("unlisted_tensors", message));
+    }
+    if !differing.is_empty() {
+        let message = format!("only the original holds these tensors, which differ among ranks: {}", quoted(differing));
         warnings.push(Warning::new("unlisted_tensors", message));
     }
     warnings

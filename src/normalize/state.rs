@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::tensor::{Dtype, Group, Kind, Layout, Mark, Marks, Value};
+use crate::tensor::{Dtype, Group, Kind, Layout, Mark, Marks, Opaque, Value};
 
 /// What layers call their parameters.
 const PARAMETERS: [&str; 8] = ["weight", "bias", "kernel", "embedding", "W", "b", "gamma", "beta"];
@@ -84,7 +84,10 @@ pub(super) fn is_set_aside(key: &str, group: &Group) -> bool {
         value.layout().is_none_or(|layout| layout.numel() == 1) && value.group().is_none()
     };
     let is_history = group.kind == Kind::List && is_score_key(key) && group.entries.iter().all(is_single);
+    let is_counter = |entry: &(Arc<str>, Value)| entry.1.tensors() == 0 || (is_single(entry) && is_score_key(&entry.0));
+    let is_progress = has_word(key, &["train", "trainer", "training"]) && group.entries.iter().all(is_counter);
     is_optimizer(group)
+        || is_progress
         || is_scheduler
         || is_history
         || is_master_key(key)
@@ -143,6 +146,7 @@ impl Within {
             || value.layout().and_then(|layout| marks.get(layout)) == Some(&Mark::TrainingState)
             || (self.bookkeeping && SLOTS.contains(&last_segment(key)))
             || value.layout().is_some_and(is_generator_state)
+            || (self.generator && matches!(value, Value::Opaque(Opaque::Shard)))
             || (is_scalar(value, marks) && (self.bookkeeping || is_score_key(key)))
     }
 }

@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.checkpoints import assert_same, cast, loaded, randn, saved, saved_by_ranks, state
 from support.client import ok, problem, version_path, warning_codes
 from support.deployment import statehouse
 from support.ranks import dcp_files, write_files, zero_3_files
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 # The format, the key of the optimizer's state, and the warnings.
 CASES = {
@@ -148,9 +151,14 @@ def test_more_files_than_one_address_can_list_are_pushed(embedded, model, tmp_pa
 @pytest.mark.filterwarnings("ignore")
 def test_one_process_saves_what_torch_save_would(embedded, model, tmp_path):
     weights = state() | {"turned": randn(3, 4).T, "nothing": torch.empty(0, 3)}
-    dcp.save({"model": weights, "epoch": 4, "sizes": [1, 2]}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(
+        {"model": weights, "train_state": {"step": torch.tensor(4)}, "sizes": [1, 2]},
+        checkpoint_id=tmp_path,
+        no_dist=True,
+    )
     version = embedded.publish_files(model, {file.name: file.read_bytes() for file in tmp_path.iterdir()})
     assert (version["step"], version["provenance"]["values"]["sizes"]) == (4, [1, 2])
+    assert warning_codes(version) == ["empty_tensors"]
     assert list(loaded(ok(embedded.download(model, format="pt")).content)) == list(weights)
     assert_same(embedded.weights(model), weights)
 
@@ -164,6 +172,8 @@ def test_latest_chooses_among_deepspeeds_folders_unless_one_is_named(embedded, m
     files = moved(run.other_run, "global_step3", "global_step9") | run.files
     assert warning_codes(embedded.publish_files(model, files)) == ["other_weights"]
     assert_same(embedded.weights(model), run.weights)
+    earlier = {name: data for name, data in files.items() if "step3" not in name}
+    assert warning_codes(embedded.publish_files(model, earlier)) == ["not_latest"]
     embedded.publish_files(model, files, weights="global_step9")
     assert not embedded.weights(model)["mix.weight"].equal(run.weights["mix.weight"])
 
@@ -187,7 +197,12 @@ def test_a_whole_model_beside_the_ranks_files_is_the_model(embedded, model):
 
 
 def test_ranks_that_each_saved_the_whole_model_are_one(embedded, model):
-    embedded.publish_files(model, {f"model_world_size_2_rank_{rank}.pt": saved(state()) for rank in range(2)})
+    def own(rank):
+        return saved({"model": state(), "rng": torch.full((16,), rank, dtype=torch.uint8), "seen": randn(2, seed=rank)})
+
+    files = {f"model_world_size_2_rank_{rank}.pt": own(rank) for rank in range(2)}
+    [warning] = embedded.publish_files(model, files | {"model_world_size_2_rank_0.pt.md5": "0"})["warnings"]
+    assert warning["message"].endswith("differ among ranks: `seen`")
     assert_same(embedded.weights(model), state())
 
 
@@ -198,3 +213,21 @@ def test_zeros_parameters_are_not_served_twice_if_the_module_renames_them(embedd
     states["module"]["blend.weight"] = states["module"].pop("mix.weight")
     assert warning_codes(embedded.publish_files(model, run.files | {name: saved(states)})) == ["unmatched_parameters"]
     assert_same(embedded.weights(model), run.weights)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+def test_a_mesh_may_list_its_ranks_in_any_order(embedded, model, zipped):
+    weights, files = {"w": randn(6, 2)}, {}
+    for rank in range(3):
+        # Its other ranks are imagined, so it opens no socket.
+        dist.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
+        try:
+            shard = DTensor.from_local(
+                weights["w"].chunk(3)[2 - rank].clone(), DeviceMesh("cpu", [2, 1, 0]), [Shard(0)]
+            )
+            files[f"shard-0000{rank}-of-00003.pt"] = saved({"w": shard}, _use_new_zipfile_serialization=zipped)
+        finally:
+            dist.destroy_process_group()
+    embedded.publish_files(model, files)
+    assert_same(embedded.weights(model), weights)

@@ -89,6 +89,9 @@ def test_safetensors_ranks_are_checked_as_far_as_their_form_allows(refused):
     refused(files | {name(3): files[name(2)]}, "mismatched_ranks", "overlap")
     first_of_two = {name.replace("of-00001", "of-00002"): data for name, data in files.items()}
     refused(first_of_two, "incomplete_weights", "model-00002-of-00002")
+    second = {name.replace("model-00001", "model-00002"): data for name, data in first_of_two.items()}
+    last = "shard-00006-model-00002-of-00002.safetensors"
+    refused(first_of_two | without(second, last), "incomplete_weights", "rank 5", last)
 
 
 def test_ranks_without_a_stated_world_are_known_by_their_shards(embedded, model, refused):
@@ -161,3 +164,9 @@ def test_equal_shards_are_a_repeated_rank_only_if_they_look_learned(embedded, mo
     refused(dcp_files({"a": randn(4).repeat(2)}, ranks=2), "mismatched_ranks", "repeated")
     constant = {"a": torch.ones(8), "positions": torch.arange(4).repeat(2)}
     assert warning_codes(embedded.publish_files(model, dcp_files(constant, ranks=2))) == []
+
+
+def test_a_broken_save_beside_a_whole_one_is_not_passed_over(refused):
+    files = {f"model/{name}": data for name, data in saved_by_ranks("dcp-even").files.items()}
+    files |= {f"optimizer/{name}": data for name, data in saved_by_ranks("dcp-grid").files.items()}
+    refused(without(files, "optimizer/__1_0.distcp"), "ambiguous_checkpoint", "rank 1", "optimizer/__1_0.distcp")

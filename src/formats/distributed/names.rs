@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use indexmap::IndexMap;
 
 use super::{Writer, incomplete, mismatched};
+use crate::formats::detect::Container;
 use crate::formats::error::{Result, within};
 use crate::formats::parts::number_after;
 use crate::formats::{UploadedFile, limits, sibling, torch};
@@ -29,10 +30,13 @@ pub(super) struct Ranked<'a> {
     digits: &'a str,
     after: &'a str,
     pub rank: u64,
+    /// The number that rank 0 has in such names.
+    first: u64,
 }
 
 impl<'a> Ranked<'a> {
-    /// The number is the one that its framework puts there, or follows the word `rank`, or else is the name's last.
+    /// The number is the one that its framework puts there, or follows the word `rank`, or else is the name's last
+    /// before any `-of-`.
     pub fn of(path: &'a str) -> Option<Self> {
         let (folder, name) = split_path(path);
         let after_word = |text: &str, word: &str| {
@@ -41,10 +45,13 @@ impl<'a> Ranked<'a> {
             starts.find(|&start| text[start..].starts_with(|c: char| c.is_ascii_digit()))
         };
         let last_number = || {
+            let name = &name[..name.rfind("-of-").or(name.rfind("_of_")).unwrap_or(name.len())];
             let end = name.rfind(|c: char| c.is_ascii_digit())?;
             Some(folder.len() + name[..end].trim_end_matches(|c: char| c.is_ascii_digit()).len())
         };
-        let own = match writer_of(name) {
+        let writer = writer_of(name);
+        let first = u64::from(writer == Some(Writer::DcpSafetensors));
+        let own = match writer {
             Some(Writer::Zero) => after_word(name, ZERO_RANK),
             Some(Writer::Dcp) => name.starts_with("__").then_some("__".len()),
             Some(Writer::DcpSafetensors) => Some("shard-".len()),
@@ -53,13 +60,13 @@ impl<'a> Ranked<'a> {
         let start = own.map(|start| folder.len() + start).or_else(|| after_word(path, "rank")).or_else(last_number)?;
         let (before, rest) = path.split_at(start);
         let (digits, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
-        Some(Self { before, digits, after, rank: digits.parse().ok()? })
+        Some(Self { before, digits, after, rank: digits.parse::<u64>().ok()?.checked_sub(first)?, first })
     }
 
     /// The same file of another rank.
     pub fn of_rank(&self, rank: u64) -> String {
         let width = if self.digits.starts_with('0') { self.digits.len() } else { 0 };
-        format!("{}{rank:0width$}{}", self.before, self.after)
+        format!("{}{:0width$}{}", self.before, rank.saturating_add(self.first), self.after)
     }
 }
 
@@ -144,7 +151,9 @@ fn are_ranks(files: &[&UploadedFile]) -> bool {
     let are_all_optimizers = files.iter().all(|file| is_optimizer(file));
     let deciding = Vec::from_iter(files.iter().filter(|file| are_all_optimizers || !is_optimizer(file)));
     let world = stated_world(&deciding[0].name);
-    (world > Some(1) && matches!(role(&deciding[0].name), Some(("model", _))))
+    // A checksum may lie beside each file, under its name.
+    let is_save = |file: &&&UploadedFile| file.region.len() == 0 || Container::detect(&file.region).is_ok();
+    (world > Some(1) && matches!(role(&deciding[0].name), Some(("model", _))) && deciding.iter().any(is_save))
         || ((deciding.len() > 1 || world.is_some()) && deciding.iter().any(|file| torch::holds_shards(&file.region)))
 }
 
@@ -212,6 +221,8 @@ mod tests {
             ("bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt", 2, "bf16_zero_pp_rank_12_mp_rank_00_optim_states.pt"),
             ("rank_8/__1_7.distcp", 1, "rank_8/__12_7.distcp"),
             ("rank-004/model_100.pt", 4, "rank-012/model_100.pt"),
+            ("shard-00002-of-00016.pt", 2, "shard-00012-of-00016.pt"),
+            ("shard-00002-model-1.safetensors", 1, "shard-00013-model-1.safetensors"),
             ("frank/fsdp2-part10.pt", 10, "frank/fsdp2-part12.pt"),
         ] {
             let ranked = Ranked::of(name).unwrap();

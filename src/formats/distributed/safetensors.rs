@@ -1,18 +1,19 @@
 //! What `HuggingFaceStorageWriter` saves from each rank: safetensors whose metadata says where each piece starts.
 //! Nothing states a tensor's whole shape, or the number of ranks.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::join::Joining;
-use super::names::Ranked;
+use super::names::{Ranked, check_missing};
 use super::{incomplete, mismatched};
-use crate::formats::UploadedFile;
 use crate::formats::error::{ReadError, Result, corrupt};
 use crate::formats::parts::SHARDING_INFO;
 use crate::formats::shards::Numbered;
+use crate::formats::{UploadedFile, limits};
 use crate::records::quoted;
 use crate::tensor::{Layout, Piece, Value};
 
@@ -23,7 +24,7 @@ struct Place {
 
 pub(super) fn read<'r>(files: &[&'r UploadedFile], joining: &mut Joining<'_, 'r>) -> Result<Value> {
     let last = check_ranks(files)?;
-    check_numbers(files)?;
+    check_numbers(files, last)?;
     let mut tensors = IndexMap::<String, Vec<Piece>>::new();
     for file in files {
         for (name, piece) in pieces(file, joining)? {
@@ -57,9 +58,9 @@ pub(super) fn read<'r>(files: &[&'r UploadedFile], joining: &mut Joining<'_, 'r>
     Ok(Value::mapping(entries))
 }
 
-/// The last rank. File names count them from 1.
+/// The last rank.
 fn check_ranks(files: &[&UploadedFile]) -> Result<u64> {
-    let ranks: BTreeSet<u64> = files.iter().filter_map(|file| Ranked::of(&file.name)?.rank.checked_sub(1)).collect();
+    let ranks: BTreeSet<u64> = files.iter().filter_map(|file| Some(Ranked::of(&file.name)?.rank)).collect();
     let first_absent = (0..).find(|rank| !ranks.contains(rank)).unwrap_or_default();
     if ranks.last() > Some(&first_absent) || ranks.is_empty() {
         let start = format!("shard-{:05}-", first_absent + 1);
@@ -75,22 +76,27 @@ fn check_ranks(files: &[&UploadedFile]) -> Result<u64> {
     Ok(first_absent - 1)
 }
 
-/// A large model is also divided among numbered files, of which a rank writes those that it has pieces for.
-fn check_numbers(files: &[&UploadedFile]) -> Result<()> {
-    let numbered = Vec::from_iter(files.iter().filter_map(|file| Numbered::of(&file.name)));
-    let count = numbered.iter().map(|name| name.count).max().unwrap_or(0);
-    let numbers: BTreeSet<u64> = numbered.iter().filter_map(Numbered::number).collect();
-    match (1..=count).find(|number| !numbers.contains(number)) {
-        Some(number) => Err(incomplete(format!("no rank's `model-{number:05}-of-{count:05}` is there"))),
-        None => Ok(()),
+/// A large model is also divided among numbered files. Only the stages of a pipeline write different ones.
+fn check_numbers(files: &[&UploadedFile], last: u64) -> Result<()> {
+    let count = files.iter().filter_map(|file| Some(Numbered::of(&file.name)?.count)).max().unwrap_or(0);
+    let numbers: BTreeSet<u64> = files.iter().filter_map(|file| Numbered::of(&file.name)?.number()).collect();
+    if let Some(number) = (1..=count).find(|number| !numbers.contains(number)) {
+        return Err(incomplete(format!("no rank's `model-{number:05}-of-{count:05}` is there")));
     }
+    let first_ranks = Vec::from_iter(files.iter().filter_map(|file| Ranked::of(&file.name)).filter(|it| it.rank == 0));
+    if first_ranks.len() as u64 != count {
+        return Ok(());
+    }
+    let present: HashSet<&str> = files.iter().map(|file| file.name.as_str()).collect();
+    let expected = (1..=last).flat_map(|rank| first_ranks.iter().map(move |name| name.of_rank(rank)));
+    check_missing(expected.filter(|name| !present.contains(name.as_str())).take(limits::FILES).collect())
 }
 
 fn pieces<'r>(file: &'r UploadedFile, joining: &mut Joining<'_, 'r>) -> Result<Vec<(String, Piece)>> {
     let root = joining.read_file(file)?;
     let info = joining.reading.found.metadata.remove(SHARDING_INFO).unwrap_or_default();
     let mut places: HashMap<String, Place> = serde_json::from_str(&info).unwrap_or_default();
-    let piece = |(name, value): &(std::sync::Arc<str>, Value)| {
+    let piece = |(name, value): &(Arc<str>, Value)| {
         let (place, view) = places.remove(&**name).zip(value.view()).ok_or_else(|| {
             corrupt(format!("its `{SHARDING_INFO}` does not say where the piece of `{name}` starts"))
                 .in_file(&file.name)

@@ -23,6 +23,13 @@ pub fn read_legacy(file: &Region, reading: &mut Reading) -> Result<Value> {
     reading.finish("torch-legacy", root)
 }
 
+/// The object's pickle alone, which is the fourth.
+pub(super) fn object(file: &Region) -> Option<Pickle> {
+    file.head(64).ok().filter(|head| is_legacy(head))?;
+    let start = (0..3).try_fold(0, |start, _| Some(start + Pickle::parse(&file.after(start)).ok()?.len))?;
+    Pickle::parse(&file.after(start)).ok()
+}
+
 /// The object's pickle, and where its storages lie. Only that pickle knows their element sizes.
 pub(super) fn locate(file: &Region, reading: &mut Reading) -> Result<(Pickle, HashMap<String, u32>)> {
     let mut position = 0;

@@ -145,9 +145,10 @@ impl Converter<'_, '_> {
             return Ok(self.value(ranks)?.view().map(|view| view.shape.clone()));
         }
         let Some(layout) = self.field(mesh, "_layout")? else { return Ok(None) };
-        let axes = self.field(layout, "shape")?.and_then(|shape| pickle.list(shape));
+        let Some(shape) = self.field(layout, "shape")? else { return Ok(None) };
         let mut budget = limits::RANK;
-        Ok(axes.and_then(|axes| axes.iter().map(|&axis| pickle.axis_length(axis, &mut budget)).collect()))
+        let nested = || pickle.list(shape)?.iter().map(|&axis| pickle.axis_length(axis, &mut budget)).collect();
+        Ok(pickle.sizes(shape).or_else(nested))
     }
 
     /// A `ShardedTensor` lists this rank's pieces, each with its place.

@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 
-use super::TorchFile;
 use super::sharded::is_shard;
 use super::tensors::StorageId;
+use super::{TorchFile, legacy};
 use crate::formats::pickle::{Converter, Pickle};
 use crate::formats::reading::Reading;
 use crate::formats::{Recent, Region};
@@ -67,7 +67,10 @@ pub(in crate::formats) fn saved_name(file: &Region) -> Option<String> {
 }
 
 pub(in crate::formats) fn holds_shards(file: &Region) -> bool {
-    let pickle = first_pickle(file).and_then(|(_, data)| Pickle::parse(&file.after(data)).ok());
+    let pickle = match first_pickle(file) {
+        Some((_, data)) => Pickle::parse(&file.after(data)).ok(),
+        None => legacy::object(file),
+    };
     pickle.is_some_and(|pickle| pickle.globals().any(is_shard))
 }
 

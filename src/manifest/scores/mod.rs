@@ -69,10 +69,15 @@ impl Scores {
 
     /// The numbers that lie beside the weights, and those of a `metrics` mapping.
     fn read_values(&mut self, checkpoint: &Checkpoint, beside: &Beside, key: Option<&str>) {
-        // A checkpoint may wrap its whole state once, or keep its counters in `meta`.
+        // A checkpoint may wrap its whole state once, or keep its counters in `meta` or `train_state`.
         let wrapper = key.and_then(|key| checkpoint.root.get(key.rsplit_once('.')?.0));
         let step = STEP_KEYS.iter().find_map(|&key| {
-            let inner = || [wrapper, beside.get("meta")].into_iter().flatten().find_map(|scope| scope.get(key));
+            let inner = || {
+                [wrapper, beside.get("meta"), beside.get("train_state")]
+                    .into_iter()
+                    .flatten()
+                    .find_map(|scope| scope.get(key))
+            };
             let step = number(checkpoint, beside.get(key).or_else(inner)?)?;
             (step.fract() == 0.0 && step.abs() < 9e15).then_some((key, step as i64))
         });
