@@ -131,7 +131,7 @@ class Workloads:
 
         def build(folders: list[Path]) -> None:
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=8"]
-            script = ["--module", "benches.ranks", *folders]
+            script = ["--module", "benches.ranks", *map(str, folders)]
             subprocess.run([*torchrun, *script], env=os.environ | RANKS_ENVIRONMENT, check=True)
 
         layouts = ["rows", "columns", "zero"]
