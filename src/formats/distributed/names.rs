@@ -129,7 +129,7 @@ pub(in crate::formats) fn sets(files: &[UploadedFile], weights: Option<&str>) ->
         members.sort_by_key(|&index| &files[index].name);
         let own = Vec::from_iter(members.iter().map(|&index| &files[index]));
         let is_set = match writer {
-            Writer::Dcp => own.iter().any(|file| !file.name.ends_with(MEGATRON_COMMON)),
+            Writer::Dcp => own.iter().any(|file| shows_dcp(file)),
             Writer::DcpSafetensors => true,
             Writer::Ranks => are_ranks(&own),
             Writer::Zero => {
@@ -143,6 +143,12 @@ pub(in crate::formats) fn sets(files: &[UploadedFile], weights: Option<&str>) ->
         }
     }
     Ok(sets)
+}
+
+/// Other tools write a `.metadata` too, which is no pickle.
+fn shows_dcp(file: &UploadedFile) -> bool {
+    let is_pickle = || matches!(Container::detect(&file.region), Ok(Container::Pickle));
+    file.name.ends_with(".distcp") || (is_dcp_metadata(split_path(&file.name).1) && is_pickle())
 }
 
 /// Numbered files are more often epochs than ranks, so their names must state a world, or they must hold shards.
