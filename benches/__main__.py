@@ -24,6 +24,7 @@ from .sections import (
     far_store,
     forecast,
     gpt2,
+    link,
     load,
     lookups,
     one_tensor,
@@ -51,6 +52,7 @@ SECTIONS = {
         far_store,
         load,
         distributed,
+        link,
     )
 }
 

@@ -144,6 +144,29 @@ CONVERSION_FIGURES = {
     "The server's peak memory in it, MiB": "embedded.{}_download_peak_mib",
 }
 
+# The most bytes, as a share of the file, and the least speed over curl's.
+TRANSFERS = {
+    "push_gpt2": ("First push of GPT-2", 0.85, 1),
+    "push_first": ("First push of a policy", 0.68, 1.25),
+    "pull_first": ("First pull of a policy", 0.68, 1.25),
+    "push_lastblock": ("Push GPT-2 with a new last block", 0.06, 3),
+    "push_step": ("Push one step, with `--base`", 0.003, 3),
+    "pull_step": ("Pull one step", 0.003, 3),
+    "pull_ten": ("Pull ten steps at once", 0.012, 3),
+    "push_same": ("Push the same policy again", 0.001, 3),
+    "pull_same": ("Pull the same policy again", 0.001, 3),
+}
+AROUND_TRANSFERS = [
+    Target("A step's bytes on disk, over the file's", "≤", 0.004, "", "step_ratio"),
+    Target("Plain download after eleven steps, time over the first's", "≤", 2, "×", "step_last_s", "step_first_s"),
+    Target(
+        "Loopback: first push, time over curl's", "≤", 1.25, "×", "loopback_push_first_s", "curl.loopback_push_first_s"
+    ),
+    Target("Loopback: first pull, the same", "≤", 1.25, "×", "loopback_pull_first_s", "curl.loopback_pull_first_s"),
+    Target("Peak memory of `push` and `pull`", "<", 256, " MiB", "client_peak_mib"),
+]
+CODINGS = {"embedded": "Statehouse, on the wire", "index": "Index and value", "xor": "XOR, then zstd"}
+
 ABSOLUTE = {
     "smollm2_ratio": "SmolLM2 child, stored over uploaded",
     "distilbert_ratio": "DistilBERT child, stored over uploaded",
@@ -206,6 +229,27 @@ def _distributed_table(figures: Figures) -> str:
     return _markdown(["", "Target", *LAYOUTS.values()], rows)
 
 
+def _link_tables(figures: Figures) -> list[str]:
+    def plain(key: str) -> str:
+        return number(figures[key]) if key in figures else ""
+
+    rows = []
+    for key, (title, share, speed) in TRANSFERS.items():
+        time = f"gigabit_{key}_s"
+        targets = [Target("", "≤", share, "", f"gigabit_{key}_share"), _faster("", speed, "curl", time)]
+        cells = [text for target in targets for text in (target.goal(), target.cell(figures, "embedded"))]
+        rows.append([title, *cells, plain(f"embedded.{time}"), plain(f"curl.{time}")])
+    around = [[t.title, t.goal(), t.cell(figures, "embedded"), t.cell(figures, "postgres")] for t in AROUND_TRANSFERS]
+    codings = [
+        [title, *(plain(f"{who}.gigabit_pull_{it}_share") for it in ("step", "ten"))] for who, title in CODINGS.items()
+    ]
+    return [
+        _markdown(["", "Target", "Bytes over the file's", "Target", "Speed over curl's", "Time, s", "curl, s"], rows),
+        _markdown(["", "Target", "Embedded", "Postgres and S3"], around),
+        _markdown(["Bytes over the file's", "One step", "Ten steps"], codings),
+    ]
+
+
 def table(figures: Figures) -> str:
     backends = ("embedded", "postgres")
     targets = [[t.title, t.goal(), *(t.cell(figures, b) for b in backends)] for t in TARGETS]
@@ -215,4 +259,4 @@ def table(figures: Figures) -> str:
     ]
     against = _markdown(["", "Target", "Embedded", "Postgres and S3"], targets)
     behind = _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
-    return "\n".join([against, behind, _load_table(figures), _distributed_table(figures)])
+    return "\n".join([against, behind, _load_table(figures), _distributed_table(figures), *_link_tables(figures)])

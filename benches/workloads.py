@@ -115,6 +115,32 @@ class Workloads:
 
         return self._files([f"run_{index}.pt" for index in range(8)], build)
 
+    def policies(self) -> list[Path]:
+        """SmolLM2 in bf16 after each of twelve AdamW steps at 1e-6, as reinforcement learning publishes it."""
+
+        def build(files: list[Path]) -> None:
+            from safetensors.torch import save_file
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+
+            repository = PAIRS["smollm2"][1]
+            model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
+            code = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()[:20_000]
+            tokens = AutoTokenizer.from_pretrained(repository)(code, return_tensors="pt").input_ids
+            # The public weights are bf16 values, which master weights in mid-run are not.
+            for weight in model.parameters():
+                spacing = torch.exp2(torch.frexp(weight.data).exponent - 8.0)
+                weight.data += spacing * (torch.rand_like(weight) - 0.5)
+            adamw = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0)
+            warm_up = [None] * 4
+            for file, batch in zip([*warm_up, *files], tokens.split(96, dim=1), strict=False):
+                adamw.zero_grad()
+                model(batch, labels=batch).loss.backward()
+                adamw.step()
+                if file:
+                    save_file({name: weight.data.bfloat16() for name, weight in model.named_parameters()}, file)
+
+        return self._files([f"policy_{step}.safetensors" for step in range(12)], build)
+
     def sized(self, mib: int) -> Path:
         """Gaussian fp32 weights: half of the bytes in one tensor, the rest in 32, and a small one among those."""
 

@@ -4,13 +4,17 @@
 use std::io::{Cursor, Write};
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use zip::write::SimpleFileOptions;
 
-use crate::formats::{Checkpoint, Forecast, ReadError, Recent, Region, Scratch, Upload, UploadedFile, read_values};
+use crate::codec::packet::Packet;
+use crate::codec::{decode, encode};
+use crate::formats::{
+    Checkpoint, Forecast, ReadError, Region, Scratch, Upload, UploadedFile, read_values, storages_alone,
+};
 use crate::normalize::{Flattened, Naming, open, select};
 use crate::records::Digest;
-use crate::tensor::Value;
+use crate::tensor::{Dtype, Value};
 
 /// Reads a checkpoint, names its weights, and reads both ends of each tensor: a view that was admitted must be readable.
 pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
@@ -19,6 +23,7 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
     };
     let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
     assert!(forecast_of(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
+    storages_alone(&upload.files[0].region, &scratch()?);
     let checkpoint = open(&upload, Some(files[0].0), &scratch()?)?.checkpoint;
     let flat = Flattened::of(&checkpoint.root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
@@ -39,20 +44,39 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
 
 /// Where a forecast expects a file's storages, with all its bytes at hand.
 pub fn forecast_of(bytes: &[u8]) -> std::io::Result<Vec<Range<u64>>> {
-    let forecast = Forecast::of(&spooled(bytes)?, &scratch()?);
+    let file = spooled(bytes)?;
+    let forecast = Forecast::of(&file, &scratch()?);
     let Some((_, mut forecast)) = forecast else { return Ok(Vec::new()) };
-    Ok(std::iter::from_fn(|| forecast.next_storage(&bytes)).map(|(_, place)| place).collect())
+    Ok(std::iter::from_fn(|| forecast.next_storage(&file)).map(|(_, place)| place).collect())
 }
 
-impl Recent for &[u8] {
-    fn held(&self) -> Range<u64> {
-        0..self.len() as u64
+/// Reads packets, and decodes each chunk twice: what it gives must not depend on what the decoders did before.
+pub fn packets(input: &[u8]) {
+    let mut input = BytesMut::from(input);
+    while let Ok(packet) = Packet::take(&mut input) {
+        let Some(chunk) = packet.chunk() else { continue };
+        let size = chunk.size as usize;
+        let base = Bytes::from_iter((0..size).map(|index| (index * 7) as u8));
+        if let Ok(plain) = chunk.decode(Some(&base)) {
+            assert!(chunk.encoded.is_none() || Digest::of(&plain) == chunk.hash);
+        }
+        let encoded = chunk.encoded.as_deref().unwrap_or_default();
+        let decoded = || decode(encoded, size, Some(&base)).ok().map(|plain| plain.to_vec());
+        let first = decoded();
+        changed(&base[..size.min(512)]);
+        assert_eq!(first, decoded());
     }
+}
 
-    fn pieces(&self, range: Range<u64>) -> Vec<Bytes> {
-        let within = |offset: u64| self.len().min(offset as usize);
-        vec![Bytes::copy_from_slice(&self[within(range.start)..within(range.end)])]
+/// Takes the first byte for a dtype and the rest for changes to a base, and encodes the result, which proves itself.
+pub fn changed(input: &[u8]) {
+    let Some((pick, changes)) = input.split_first() else { return };
+    let base = Vec::from_iter((0..4096_u32).map(|index| ((index * index) >> 3) as u8));
+    let mut plain = base.clone();
+    for [low, high, byte] in changes.as_chunks().0 {
+        plain[usize::from(u16::from_le_bytes([*low, *high])) % base.len()] = *byte;
     }
+    encode(&plain, Some(Dtype::ALL[usize::from(*pick) % Dtype::ALL.len()]), Some(&base)).expect("it comes back");
 }
 
 fn spooled(bytes: &[u8]) -> std::io::Result<Region> {

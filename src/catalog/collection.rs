@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use sqlx::FromRow;
 
 use super::columns::json;
-use super::sql::{BATCH, Raw, Sql, sql};
+use super::sql::{BATCH, Sql, sql};
 use super::{Conn, Location, ObjectKey, Result};
 use crate::records::{Digest, HolderId, Time, VersionId};
 
@@ -229,14 +229,9 @@ impl Conn {
 
     /// The chunks that a collection would delete, were these versions deleted first. It reads every row.
     pub async fn garbage(&mut self, versions: &[VersionId]) -> Result<Vec<Garbage>> {
-        let ids = match self.raw() {
-            Raw::Postgres(_) => {
-                "WITH RECURSIVE doomed (id) AS (SELECT CAST(value AS BIGINT) FROM json_array_elements_text(CAST(? AS JSON))),"
-            }
-            Raw::Sqlite(_) => "WITH RECURSIVE doomed (id) AS (SELECT value FROM json_each(?)),",
-        };
+        let doomed = sql!("WITH RECURSIVE doomed (id) AS").then(self.integers(json(&versions)));
         let select = sql!(
-            "kept (id) AS (
+            ", kept (id) AS (
                  SELECT id FROM holders WHERE lease_until >= ?
                  UNION SELECT source_id FROM versions WHERE id NOT IN (SELECT id FROM doomed)
                  UNION SELECT holder_id FROM casts WHERE version_id NOT IN (SELECT id FROM doomed)
@@ -255,6 +250,6 @@ impl Conn {
             Time::now(),
             Time::now(),
         );
-        self.all(sql!(ids, json(&versions)).then(select)).await
+        self.all(doomed.then(select)).await
     }
 }

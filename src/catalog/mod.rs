@@ -23,6 +23,7 @@ mod session;
 mod sql;
 mod sqlite;
 mod tls;
+mod transfers;
 mod uploads;
 mod versions;
 
@@ -41,6 +42,7 @@ pub use packs::{ObjectKey, PackKind, StoredObject};
 use postgres::Postgres;
 pub use sql::Conn;
 use sqlite::Sqlite;
+pub use transfers::{KeptChunk, Reach};
 pub use uploads::Resumable;
 use url::Url;
 pub use versions::{NewVersion, RetentionCandidate};

@@ -115,6 +115,16 @@ impl Conn {
         }
     }
 
+    /// The numbers of a JSON array, as a subquery: a list of any length in one argument.
+    pub(super) fn integers(&self, array: String) -> Sql {
+        match self {
+            Self::Postgres(_) => {
+                sql!("(SELECT CAST(value AS BIGINT) FROM json_array_elements_text(CAST(? AS JSON)))", array)
+            }
+            Self::Sqlite(_) | Self::SqliteTx(_) => sql!("(SELECT value FROM json_each(?))", array),
+        }
+    }
+
     pub(super) fn raw(&mut self) -> Raw<'_> {
         match self {
             Self::Postgres(session) => Raw::Postgres(session),

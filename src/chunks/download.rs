@@ -14,10 +14,10 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::frames::{FramePlan, Frames};
+use super::frames::{FramePlan, Frames, steps_of};
 use super::reader::{BATCH_BYTES, Reader};
-use super::source::tasks_of;
-use super::{ChunkStore, Result};
+use super::{ChunkStore, Receiver, Result};
+use crate::codec::packet::ended;
 use crate::manifest::Plan;
 use crate::memory::{Held, Memory, Share, Use};
 use crate::records::Digest;
@@ -68,18 +68,24 @@ struct Sending {
 
 impl ChunkStore {
     /// An error ends the stream before any byte that could be wrong. A frame counts against the budget until the next
-    /// is asked for.
-    pub async fn download(&self, plan: Arc<Plan>, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
+    /// is asked for. With a receiver, the frames are packets.
+    pub async fn download(
+        &self,
+        plan: Arc<Plan>,
+        range: Range<u64>,
+        receiver: Option<Arc<Receiver>>,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
         self.memory.check(Use::Batch, BLOCK.min(range.end - range.start))?;
         let cache = &self.memory.cache;
         // While the reader lives so does its plan, whose address is therefore no other's.
-        let key = Digest::of_json(&(Arc::as_ptr(&plan).addr(), &range));
-        let tasks = tasks_of(&plan, range.clone());
+        let key =
+            Digest::of_json(&(Arc::as_ptr(&plan).addr(), &range, receiver.as_ref().map(|receiver| receiver.identity)));
+        let tasks = steps_of(&plan, range.clone(), receiver.as_ref());
         let reader = cache.once(key, Reader::of_plan(self, plan.clone(), tasks)).await?;
         let download = Download {
             memory: self.memory.clone(),
             audience: cache.get_or(plan.manifest.chunks().next().unwrap_or(plan.etag), Audience),
-            frames: Frames::new(&plan, range, reader.clone()).peekable(),
+            frames: Frames::new(&plan, range, reader.clone(), receiver.clone()).peekable(),
             reader,
             ahead: VecDeque::new(),
             window: 0.0,
@@ -89,7 +95,8 @@ impl ChunkStore {
         let next = |mut download: Download| async { Ok(download.next().await?.map(|bytes| (bytes, download))) };
         // A repair moves the chunk that failed, so the next download must look it up again.
         let cache = cache.clone();
-        Ok(stream::try_unfold(download, next).inspect_err(move |_| cache.forget::<Reader>(key)).boxed())
+        let frames = stream::try_unfold(download, next).inspect_err(move |_| cache.forget::<Reader>(key)).boxed();
+        Ok(if receiver.is_some() { ended(frames).boxed() } else { frames })
     }
 }
 

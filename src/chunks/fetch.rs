@@ -39,7 +39,7 @@ impl Fetched {
         }
         let mut plain = None;
         for (location, encoded) in chain.into_iter().rev() {
-            let decoded = codec::decode(encoded, location.size as usize, plain.as_deref()).ok();
+            let decoded = codec::decode_link(encoded, location.size as usize, plain).ok();
             let is_right =
                 |bytes: &Buffer| !(every_link || location.hash == hash) || Digest::of(bytes) == location.hash;
             plain = Some(decoded.filter(is_right).ok_or(ChunkError::Damaged(location.hash))?);
@@ -118,7 +118,11 @@ impl ChunkStore {
                 next = location.base.and_then(|base| locations.get(&base));
             }
         }
-        let mut needed: Vec<Location> = needed.into_values().collect();
+        self.fetch_at(needed.into_values().collect()).await
+    }
+
+    /// Encoded chunks without their bases, and not verified.
+    pub(super) async fn fetch_at(&self, mut needed: Vec<Location>) -> Result<Fetched> {
         needed.sort_unstable_by(|a, b| (&a.pack, a.start).cmp(&(&b.pack, b.start)));
         let runs: Vec<Vec<Location>> = needed
             .chunk_by(|a, b| a.pack == b.pack && b.start <= a.start + a.stored_size + GAP)

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Result;
+use super::packing::{Form, Receiver, Step, prefer_stored};
 use super::reader::{BATCH_BYTES, Decoded, Reader, Task};
 use super::source::tasks_of;
 use crate::cpu::Buffer;
@@ -29,22 +30,36 @@ pub struct FramePlan {
     len: u64,
     /// The memory that making it takes.
     pub cost: u64,
-    tasks: Vec<Task<Output>>,
+    tasks: Vec<Task<Step>>,
+    receiver: Option<Arc<Receiver>>,
+}
+
+type Tasks = Box<dyn Iterator<Item = Task<Step>> + Send + Sync>;
+
+/// The tasks of a range: of its packets if they have a receiver, and otherwise of its plain bytes.
+pub fn steps_of(plan: &Arc<Plan>, range: Range<u64>, receiver: Option<&Arc<Receiver>>) -> Tasks {
+    match receiver {
+        Some(receiver) => Box::new(receiver.tasks(plan, range)),
+        None => Box::new(tasks_of(plan, range).map(|(parts, output)| (parts, Step { output, form: Form::Plain }))),
+    }
 }
 
 pub struct Frames {
-    tasks: Peekable<Box<dyn Iterator<Item = Task<Output>> + Send + Sync>>,
+    tasks: Peekable<Tasks>,
     reader: Arc<Reader>,
+    receiver: Option<Arc<Receiver>>,
     etag: Digest,
     position: u64,
     is_first: bool,
 }
 
 impl Frames {
-    pub fn new(plan: &Arc<Plan>, range: Range<u64>, reader: Arc<Reader>) -> Self {
+    pub fn new(plan: &Arc<Plan>, range: Range<u64>, reader: Arc<Reader>, receiver: Option<Arc<Receiver>>) -> Self {
         let position = range.start;
-        let tasks: Box<dyn Iterator<Item = _> + Send + Sync> = Box::new(tasks_of(plan, range));
-        Self { tasks: tasks.peekable(), reader, etag: plan.etag, position, is_first: true }
+        let located = reader.clone();
+        let steps = steps_of(plan, range, receiver.as_ref());
+        let tasks: Tasks = Box::new(steps.map(move |task| prefer_stored(task, |hash| located.location(hash))));
+        Self { tasks: tasks.peekable(), reader, receiver, etag: plan.etag, position, is_first: true }
     }
 }
 
@@ -60,9 +75,9 @@ impl Iterator for Frames {
         let mut reading = 0;
         // Tiny parts of many chunks fill a frame as well.
         while len < ALONE && reading < 2 * BATCH_BYTES && tasks.len() < MOST_OUTPUTS {
-            let fits = |(_, output): &Task<Output>| takes_any || tasks.is_empty() || output.len() < ALONE;
+            let fits = |(_, step): &Task<Step>| takes_any || tasks.is_empty() || step.output.len() < ALONE;
             let Some(task) = self.tasks.next_if(fits) else { break };
-            len += task.1.len();
+            len += task.1.output.len();
             reading += TASK_BYTES + self.reader.cost(&task.0, &mut chunks);
             tasks.push(task);
         }
@@ -70,13 +85,16 @@ impl Iterator for Frames {
         self.position = range.end;
         let key = match &tasks[..] {
             [] => return None,
+            _ if let Some(receiver) = &self.receiver => Digest::of_json(&(self.etag, range, receiver.identity)),
             // Other formats and versions that have the same chunk share this frame.
-            [(parts, Output::Values { layout, conversion, trim, .. })] if let Some(chunks) = parts[0].chunks() => {
+            [(parts, Step { output: Output::Values { layout, conversion, trim, .. }, .. })]
+                if let Some(chunks) = parts[0].chunks() =>
+            {
                 Digest::of_json(&(chunks, conversion.map(|conversion| (layout.dtype(), conversion)), trim))
             }
             _ => Digest::of_json(&(self.etag, range)),
         };
-        Some(FramePlan { key, len, cost: reading + FramePlan::footprint(len), tasks })
+        Some(FramePlan { key, len, cost: reading + FramePlan::footprint(len), tasks, receiver: self.receiver.clone() })
     }
 }
 
@@ -95,11 +113,16 @@ impl FramePlan {
     pub async fn make(reader: &Arc<Reader>, plans: Vec<Self>) -> Result<Vec<Bytes>> {
         let counts: Vec<usize> = plans.iter().map(|plan| plan.tasks.len()).collect();
         let cost = plans.iter().map(|plan| plan.cost).sum();
-        let tasks = plans.into_iter().flat_map(|plan| plan.tasks).collect();
-        let render = move |batch: Decoded<Output>| {
-            let mut outputs =
-                batch.map(|task| task.map(|(output, mut values)| output.render(values.pop().unwrap_or_default())));
-            counts.iter().map(|count| outputs.by_ref().take(*count).collect::<Result<_>>().map(joined)).collect()
+        let receiver = plans.first().and_then(|plan| plan.receiver.clone());
+        let tasks = Vec::from_iter(plans.into_iter().flat_map(|plan| plan.tasks));
+        let stored = reader.store.fetch_at(tasks.iter().filter_map(|(_, step)| step.stored()).collect()).await?;
+        let render = move |batch: Decoded<Step>| {
+            let plain = |(step, mut values): (Step, Vec<Bytes>)| step.output.render(values.pop().unwrap_or_default());
+            let frame = |count: &usize| match &receiver {
+                Some(receiver) => receiver.pack(batch.take(*count), &stored).map(joined),
+                None => batch.take(*count).map(|task| task.map(plain)).collect::<Result<_>>().map(joined),
+            };
+            counts.iter().map(frame).collect()
         };
         reader.batch(tasks, cost, render).await
     }

@@ -1,10 +1,11 @@
 //! The chunk store: puts, gets, collects and checks chunks. It alone knows packs, leases and the bucket.
 //!
-//! It guarantees four things. Bytes leave it only if they match their hash. A chunk has a row only once its pack is
+//! It guarantees four things. Plain bytes leave it only if they match their hash. A chunk has a row only once its pack is
 //! durable. A chunk stays for as long as a holder references it, which foreign keys enforce. And the bucket alone
 //! holds enough to rebuild every version whose record has been written.
 
 mod bucket;
+mod chain;
 mod check;
 mod cloud;
 mod collect;
@@ -18,6 +19,7 @@ mod index;
 mod lease;
 mod manifests;
 mod pack;
+mod packing;
 mod reader;
 mod records;
 mod recover;
@@ -40,6 +42,7 @@ pub use error::{ChunkError, is_full};
 use futures_util::TryStreamExt;
 pub use lease::Lease;
 pub use pack::{Data, NewChunk};
+pub use packing::Receiver;
 pub use reader::Decoded;
 pub use recover::Recovered;
 pub use source::{Source, tasks_of};

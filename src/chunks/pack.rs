@@ -9,16 +9,13 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::fetch::Fetched;
 use super::lease::retry;
-use super::{ChunkStore, Result, index};
+use super::{ChunkStore, Result, chain, index};
 use crate::catalog::{Location, ObjectKey, PackKind};
 use crate::codec::{self, Encoded};
 use crate::cpu;
 use crate::manifest::Spooled;
 use crate::records::{Digest, HolderId, Time};
 use crate::tensor::{BLOCK, Dtype};
-
-/// The most deltas between a chunk and one that stands alone.
-const MAX_DEPTH: i64 = 4;
 
 pub struct NewChunk {
     pub hash: Digest,
@@ -85,8 +82,8 @@ impl ChunkStore {
             self.locate(chunks.iter().flat_map(|chunk| chunk.base.into_iter().chain([chunk.hash])).collect()).await?;
         for chunk in &mut chunks {
             // A chunk that has a row needs no base, or is being repaired and must then stand alone.
-            let usable = |base: &Digest| locations.get(base).is_some_and(|base| base.depth < MAX_DEPTH);
-            chunk.base = chunk.base.filter(|base| usable(base) && !locations.contains_key(&chunk.hash));
+            let wanted = chunk.base.filter(|_| !locations.contains_key(&chunk.hash));
+            chunk.base = wanted.and_then(|base| chain::affordable_base(base, &locations));
         }
         let stored = chunks.iter().map(|chunk| chunk.base.unwrap_or(chunk.hash));
         let claimed = self.claim(writer, stored.filter(|hash| locations.contains_key(hash)).collect(), false).await?;

@@ -13,9 +13,10 @@ use parking_lot::Mutex;
 use super::fetch::{Fetched, Locations};
 use super::source::{ChunkRanges, Part, Slice};
 use super::{ChunkStore, Result};
+use crate::catalog::Location;
 use crate::cpu::{self, contiguous};
 use crate::formats::{Region, Scratch};
-use crate::manifest::{Output, Plan};
+use crate::manifest::Plan;
 use crate::memory::{Held, Share, Use};
 use crate::records::Digest;
 use crate::tensor::{BLOCK, steps};
@@ -58,7 +59,7 @@ impl Decoder {
 }
 
 pub(super) struct Reader {
-    store: ChunkStore,
+    pub store: ChunkStore,
     /// Looked up once, so that a download outlives the deletion of its version for as long as the trash keeps its packs.
     locations: Locations,
     _share: Share,
@@ -96,13 +97,17 @@ impl Reader {
         Ok(Self { store: store.clone(), locations, _share: share, _plan: None, recent: Mutex::default() })
     }
 
-    pub async fn of_plan(
+    pub async fn of_plan<T>(
         store: &ChunkStore,
         plan: Arc<Plan>,
-        tasks: impl Iterator<Item = Task<Output>> + Send + 'static,
+        tasks: impl Iterator<Item = Task<T>> + Send + 'static,
     ) -> Result<Self> {
         let hashes = cpu::run_sized(plan.weight(), || hashes_of(tasks)).await;
         Ok(Self { _plan: Some(plan), ..Self::new(store, hashes).await? })
+    }
+
+    pub fn location(&self, hash: Digest) -> Option<Location> {
+        self.locations.get(&hash).cloned()
     }
 
     /// The memory that reading some parts takes, beyond that of the chunks in `counted`, to which theirs are added.

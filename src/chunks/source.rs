@@ -49,9 +49,16 @@ pub type ChunkRanges = Vec<(Digest, Range<usize>)>;
 
 /// The outputs of a range of a plan, each with the part that it is made from.
 pub fn tasks_of(plan: &Arc<Plan>, range: Range<u64>) -> impl Iterator<Item = Task<Output>> + Send + Sync + use<> {
+    with_parts(plan, plan.outputs(range))
+}
+
+pub(super) fn with_parts<I>(plan: &Plan, outputs: I) -> impl Iterator<Item = Task<Output>> + Send + Sync + use<I>
+where
+    I: Iterator<Item = Output> + Send + Sync,
+{
     let manifest = plan.manifest.clone();
     let mut current: Option<Arc<Source>> = None;
-    plan.outputs(range).map(move |output| {
+    outputs.map(move |output| {
         let Output::Values { layout, elements, .. } = &output else { return (Vec::new(), output) };
         current.take_if(|source| !Arc::ptr_eq(&source.layout, layout));
         let source = current.get_or_insert_with(|| Source::new(&manifest, layout.clone()));
@@ -89,6 +96,14 @@ impl Part {
         let [run] = &self.source.layout.runs(self.elements.clone())[..] else { return None };
         let slice = self.source.slice(run);
         (slice.view.is_plain() && !slice.is_wide).then(|| slice.chunks(slice.span()))
+    }
+
+    /// The chunk whose bytes are exactly its values, if there is one.
+    pub(super) fn whole_chunk(&self) -> Option<Digest> {
+        let [(hash, range)] = &self.chunks()?[..] else { return None };
+        let slice = self.slices().next()?;
+        let storage = &self.source.manifest.storages[slice.view.storage as usize];
+        (range.len() as u64 == storage.chunk_len((slice.span().start / BLOCK) as usize)).then_some(*hash)
     }
 
     pub(super) fn values(&self, decoder: &mut Decoder) -> Result<Bytes> {

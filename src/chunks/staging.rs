@@ -34,12 +34,17 @@ impl Stager {
     }
 
     pub async fn add(&mut self, bytes: Bytes) -> Result<Vec<StagedChunk>> {
+        self.add_parts(bytes.chunks(BLOCK as usize).map(|part| bytes.slice_ref(part)).collect()).await
+    }
+
+    /// Each becomes one chunk.
+    pub async fn add_parts(&mut self, parts: Vec<Bytes>) -> Result<Vec<StagedChunk>> {
         let salt = self.holder.0.to_le_bytes();
-        let salted = move |part: &[u8]| {
-            let bytes = [&salt, part].concat();
+        let salted = move |part: Bytes| {
+            let bytes = [&salt, &*part].concat();
             NewChunk::plain(Digest::of(&bytes), bytes.into())
         };
-        let chunks: Vec<NewChunk> = cpu::run(move || bytes.chunks(BLOCK as usize).map(salted).collect()).await;
+        let chunks: Vec<NewChunk> = cpu::run(move || parts.into_iter().map(salted).collect()).await;
         let staged =
             chunks.iter().map(|chunk| StagedChunk { hash: chunk.hash, len: chunk.data.len() - SALT as u64 }).collect();
         for chunk in chunks {
@@ -77,11 +82,16 @@ impl ChunkStore {
     }
 
     pub async fn read_pinned(&self, pinned: &Pinned) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let locations = self.locate(pinned.hashes.clone()).await?;
+        self.read_staged(pinned.hashes.clone()).await
+    }
+
+    /// What was added to give each of these chunks.
+    pub async fn read_staged(&self, hashes: Vec<Digest>) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let locations = self.locate(hashes.clone()).await?;
         // An upload that began in format 1 has chunks in data packs, which have no salt.
         let salt = |hash| if locations.get(hash).is_some_and(|chunk| chunk.pack.is_staged()) { SALT } else { 0 };
-        let salts = stream::iter(Vec::from_iter(pinned.hashes.iter().map(salt)));
-        let chunks = self.read_chunks(pinned.hashes.clone()).await?;
+        let salts = stream::iter(Vec::from_iter(hashes.iter().map(salt)));
+        let chunks = self.read_chunks(hashes).await?;
         Ok(chunks.zip(salts).map(|(bytes, salt)| Ok(bytes?.slice(salt..))).boxed())
     }
 

@@ -1,6 +1,7 @@
 //! The values of flags that several commands have.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -27,9 +28,21 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn client(self) -> Result<Client> {
-        Client::new(self.url, self.token.as_deref(), self.retries, self.stall_timeout)
+    pub fn client(&self) -> Result<Client> {
+        Client::new(self.url.clone(), self.token.as_deref(), self.retries, self.stall_timeout)
     }
+}
+
+/// How `push` and `pull` move fewer bytes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Transfer")]
+pub struct Saving {
+    /// A local copy of an earlier version, as a file or a folder. Only the differences from it are moved
+    #[arg(long, env = "STATEHOUSE_BASE", value_name = "FILE")]
+    pub base: Option<PathBuf>,
+    /// Move every byte as it is, as curl does
+    #[arg(long, env = "STATEHOUSE_PLAIN", conflicts_with = "base")]
+    pub plain: bool,
 }
 
 fn address(text: &str) -> Result<Url, String> {

@@ -53,7 +53,7 @@ pub struct Inspect {
 impl Inspect {
     pub async fn run(self, as_json: bool) -> Result<()> {
         self.input.reading.naming()?;
-        let upload = files::open(&self.input.files).await?;
+        let upload = files::hash(files::list(&self.input.files)?).await?;
         let inspection = scan(self.input.parse(upload).await?, Scope::Everything(Arc::default())).await?;
         let Inspection { manifest, summary, scores, .. } = &inspection;
         let tensors: Vec<_> = manifest.weights.entries.iter().map(|weight| TensorInfo::new(manifest, weight)).collect();

@@ -1,18 +1,24 @@
-//! `pull`: downloads one version, and verifies it.
+//! `pull`: downloads one version and verifies it, or keeps a file at an alias's version.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::flags::Remote;
+use super::flags::{Remote, Saving, duration};
 use super::output;
-use crate::client::files;
-use crate::client::pull::{self, Pulled};
-use crate::manifest::Download;
-use crate::records::{Version, VersionRef, check_file_name};
+use crate::client::base::{self, Base};
+use crate::client::pull::{Pulled, Puller};
+use crate::client::{Client, Failure, files, progress};
+use crate::formats::UploadedFile;
+use crate::manifest::{Download, Reading};
+use crate::records::{Reference, Version, VersionRef, check_file_name};
 use crate::registry::Error;
+
+/// How many intervals --follow waits after a fault.
+const AFTER_FAULT: u32 = 10;
 
 #[derive(clap::Args)]
 pub struct Pull {
@@ -28,42 +34,143 @@ pub struct Pull {
     #[arg(long, env = "STATEHOUSE_KEY")]
     key: Option<String>,
     #[command(flatten)]
+    saving: Saving,
+    /// Keep running, and replace the file whenever the alias moves
+    #[arg(long, env = "STATEHOUSE_FOLLOW", help_heading = "Transfer")]
+    follow: bool,
+    /// How often --follow looks at the alias
+    #[arg(long, env = "STATEHOUSE_INTERVAL", default_value = "1s", value_parser = duration, help_heading = "Transfer")]
+    interval: Duration,
+    #[command(flatten)]
     remote: Remote,
 }
 
 impl Pull {
-    pub async fn run(self, as_json: bool) -> Result<()> {
-        let Self { at, output: path, download, key, remote } = self;
-        let mut download = Download { key, ..download };
-        let client = remote.client()?;
-        let is_original = download.is_original()?;
-        let url = client.url(&["models", at.model.as_str(), "versions", &at.reference.to_string()]);
-        let version: Version = client.look_up(&url).await?;
-        let is_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let mut pulled = Vec::new();
-        if is_original {
-            for file in &version.summary.files {
-                check_file_name(&file.name).map_err(Error::Invalid)?;
-                let is_inside = is_folder || version.summary.files.len() > 1;
-                let path = if is_inside { path.join(&file.name) } else { path.clone() };
-                pulled.push(pull::file(&client, &version, file, path).await?);
-            }
-        } else {
-            download.format = download.format.or(files::format_of(&path).filter(|_| !is_folder));
-            let name = format!("{}-v{}.{}", at.model, version.version, download.format.unwrap_or_default().extension());
-            let path = if is_folder { path.join(name) } else { path };
-            pulled.push(pull::weights(&client, &version, &download, path).await?);
+    pub async fn run(mut self, as_json: bool) -> Result<()> {
+        self.download.key = self.key.take();
+        let client = self.remote.client()?;
+        if !self.download.is_original()? && !self.is_folder() {
+            self.download.format = self.download.format.or(files::format_of(&self.output));
         }
-        if as_json {
-            let describe =
-                |Pulled { path, size, sha256 }| json!({"path": path.to_string_lossy(), "size": size, "sha256": sha256});
-            let files: Vec<_> = pulled.into_iter().map(describe).collect();
-            output::json(&json!({"model": at.model, "version": version.version, "files": files}))?;
-        } else {
-            for Pulled { path, size, .. } in pulled {
-                output::text(&format!("pulled {} to {}: {}, verified", version.at(), path.display(), ByteSize(size)))?;
-            }
+        if self.follow {
+            return self.follow(&client, as_json).await;
         }
-        Ok(())
+        self.pull(&client, &self.look_up(&client).await?, None, as_json).await
     }
+
+    fn is_folder(&self) -> bool {
+        self.output.is_dir() || self.output.as_os_str().as_encoded_bytes().ends_with(b"/")
+    }
+
+    async fn look_up(&self, client: &Client) -> Result<Version> {
+        let VersionRef { model, reference } = &self.at;
+        client.look_up(&client.url(&["models", model.as_str(), "versions", &reference.to_string()])).await
+    }
+
+    /// Ends only for a failure that waiting cannot mend. A worker may start before its trainer, or outlast an outage.
+    async fn follow(&self, client: &Client, as_json: bool) -> Result<()> {
+        let is_alias = !matches!(self.at.reference, Reference::Number(_));
+        ensure!(is_alias, Failure::usage("--follow takes an alias or `latest`, since a numbered version never moves"));
+        ensure!(!self.is_folder(), Failure::usage("--follow keeps one file up to date, so give its path with -o"));
+        let mut current: Option<Version> = None;
+        let mut reported = String::new();
+        loop {
+            let update = async {
+                let version = self.look_up(client).await?;
+                let identity = |version: &Version| (version.version, version.created_at);
+                if current.as_ref().map(identity) != Some(identity(&version)) || !self.output.exists() {
+                    self.pull(client, &version, current.as_ref(), as_json).await?;
+                }
+                anyhow::Ok(version)
+            };
+            let outcome = update.await.map_err(Failure::of);
+            // A pull that keeps failing would otherwise read its file and load the registry without a pause.
+            let is_fault = outcome.as_ref().is_err_and(|failure| !matches!(failure.status, Some(404 | 409)));
+            let pause = if is_fault { self.interval * AFTER_FAULT } else { self.interval };
+            match outcome {
+                Ok(version) => {
+                    current = Some(version);
+                    reported.clear();
+                }
+                Err(failure) if !failure.may_pass() => return Err(failure.into()),
+                Err(failure) if failure.detail == reported => {}
+                Err(failure) => {
+                    progress::note(&format!("waiting: {failure}"));
+                    reported = failure.detail;
+                }
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// `previous` is what this command has already put at the path.
+    async fn pull(&self, client: &Client, version: &Version, previous: Option<&Version>, as_json: bool) -> Result<()> {
+        let before = client.transferred();
+        let as_packets = !self.saving.plain && client.takes_packets().await?;
+        let held_version = previous.map(|version| version.version);
+        let puller = Puller { client, version, as_packets, held_version, wants_sha256: as_json };
+        let stated_base = self.saving.base.as_deref().filter(|_| previous.is_none());
+        let base = async |targets: &[(&str, PathBuf)]| {
+            let files = match stated_base {
+                _ if !as_packets => Vec::new(),
+                Some(path) => base::list(path),
+                None => targets.iter().filter_map(|(name, path)| existing(name, path)).collect(),
+            };
+            Base::new(files, &Vec::from_iter(targets.iter().map(|(name, _)| *name)), Reading::default()).await
+        };
+        let mut pulled = Vec::new();
+        if self.download.is_original()? {
+            let targets = self.original_paths(version)?;
+            let mut base = base(&targets).await;
+            let is_lone = targets.len() == 1;
+            for (file, (name, path)) in version.summary.files.iter().zip(targets) {
+                pulled.push(puller.file(file, path, base.take((!is_lone).then_some(name)).await).await?);
+            }
+        } else {
+            let extension = self.download.format.unwrap_or_default().extension();
+            let name = format!("{}-v{}.{extension}", version.model, version.version);
+            let path = if self.is_folder() { self.output.join(&name) } else { self.output.clone() };
+            let held = base(&[(&name, path.clone())]).await.take(None).await;
+            pulled.push(puller.weights(&self.download, path, held).await?);
+        }
+        Ok(report(version, pulled, client.transferred() - before, as_json)?)
+    }
+
+    /// Each file's name, and where it goes.
+    fn original_paths<'a>(&self, version: &'a Version) -> Result<Vec<(&'a str, PathBuf)>> {
+        let files = &version.summary.files;
+        let several = format!("{} has {} files, and --follow can replace only one at once", version.at(), files.len());
+        ensure!(!self.follow || files.len() == 1, Failure::usage(several));
+        let is_inside = self.is_folder() || files.len() > 1;
+        let mut paths = Vec::new();
+        for file in files {
+            check_file_name(&file.name).map_err(Error::Invalid)?;
+            paths
+                .push((file.name.as_str(), if is_inside { self.output.join(&file.name) } else { self.output.clone() }));
+        }
+        Ok(paths)
+    }
+}
+
+fn existing(name: &str, path: &Path) -> Option<UploadedFile> {
+    let file = path.is_file().then(|| files::list(&[path.into()]).ok()?.files.pop())??;
+    Some(UploadedFile { name: name.into(), ..file })
+}
+
+fn report(version: &Version, pulled: Vec<Pulled>, transferred: u64, as_json: bool) -> std::io::Result<()> {
+    if as_json {
+        let describe =
+            |Pulled { path, size, sha256 }| json!({"path": path.to_string_lossy(), "size": size, "sha256": sha256});
+        let files: Vec<_> = pulled.into_iter().map(describe).collect();
+        let Version { model, version, .. } = version;
+        return output::json(
+            &json!({"model": model, "version": version, "files": files, "transferred_bytes": transferred}),
+        );
+    }
+    let line = |Pulled { path, size, .. }| {
+        format!("pulled {} to {}: {}, verified", version.at(), path.display(), ByteSize(size))
+    };
+    let lines = Vec::from_iter(pulled.into_iter().map(line)).join("\n");
+    let in_all = if lines.contains('\n') { " in all" } else { "" };
+    output::text(&format!("{lines}; {} transferred{in_all}", ByteSize(transferred)))
 }

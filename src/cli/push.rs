@@ -8,16 +8,17 @@ use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::flags::{Remote, labelled, size};
+use super::flags::{Remote, Saving, labelled, size};
 use super::{describe, output};
 use crate::client::draft::RemoteDraft;
-use crate::client::push::{Publisher, Transfer};
-use crate::client::{Failure, add_labels, files, progress};
+use crate::client::packer::Packer;
+use crate::client::push::{Outgoing, Publisher, Transfer};
+use crate::client::{Client, Failure, add_labels, base, files, progress};
 use crate::formats::{Upload, UploadedFile};
-use crate::records::{Digest, DraftKey, Label, ModelName, Version, random_id};
+use crate::records::{Digest, DraftKey, FileInfo, Label, ModelName, Version, random_id};
 use crate::registry::Options;
 
-/// Each file takes about 110 bytes of the publish's address, which may have 64 KiB. More go through a draft.
+/// Each plain file takes about 110 bytes of the publish's address, which may have 64 KiB. More go through a draft.
 const MAX_FILES: usize = 500;
 
 #[derive(clap::Args)]
@@ -45,10 +46,12 @@ pub struct Push {
     /// A push that repeats a key within a day gets the first one's answer [default: a random key]
     #[arg(long, env = "STATEHOUSE_IDEMPOTENCY_KEY", value_name = "KEY", value_parser = key, help_heading = "Transfer")]
     idempotency_key: Option<String>,
-    /// A lone file up to this size goes in one request; anything else goes as uploads that can resume
+    #[command(flatten)]
+    saving: Saving,
+    /// For plain bytes: a lone file up to this size goes in one request, and anything else goes as uploads that can resume
     #[arg(long, env = "STATEHOUSE_RESUME_ABOVE", default_value = "64MiB", value_name = "SIZE", value_parser = size, help_heading = "Transfer")]
     resume_above: u64,
-    /// Where unfinished uploads are noted [default: $XDG_STATE_HOME/statehouse, or ~/.local/state/statehouse]
+    /// Where unfinished uploads of plain bytes are noted [default: $XDG_STATE_HOME/statehouse, or ~/.local/state/statehouse]
     #[arg(long, env = "STATEHOUSE_STATE_DIR", help_heading = "Transfer")]
     state_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -67,53 +70,60 @@ fn default_state_dir() -> Option<PathBuf> {
 
 impl Push {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let Self {
-            files,
-            model,
-            draft,
-            publish,
-            tag,
-            metric,
-            options,
-            idempotency_key,
-            resume_above,
-            state_dir,
-            remote,
-        } = self;
-        options.check()?;
-        if draft.is_some() && options.dry_run && !files.is_empty() {
+        self.options.check()?;
+        if self.draft.is_some() && self.options.dry_run && !self.files.is_empty() {
             bail!(Failure::usage("--dry-run stores nothing, so it cannot add files to a draft; add them first"));
         }
-        let client = remote.client()?;
-        let upload = match &files[..] {
-            [] if publish => Upload { files: Vec::new() },
-            files => files::open(files).await?,
+        let client = self.remote.client()?;
+        let upload = match &self.files[..] {
+            [] if self.publish => Upload { files: Vec::new() },
+            files => files::list(files)?,
         };
-        let mut url = client.url(&["models", model.as_str(), "versions"]);
-        let query = serde_html_form::to_string(&options)?;
-        url.set_query(Some(&query));
-        add_labels(&mut url, "tag", &tag);
-        add_labels(&mut url, "metric", &metric);
-        let publisher = Publisher { client: &client, url, key: idempotency_key.unwrap_or_else(random_id) };
-        let transfer = Transfer { resume_above, state: state_dir.or_else(default_state_dir) };
-        let own_draft = (draft.is_none() && upload.files.len() > MAX_FILES).then(|| draft_key(&upload));
-        let publish = publish || own_draft.is_some();
-        let (status, answer) =
-            match draft.or(own_draft).as_ref().map(|key| RemoteDraft { client: &client, model: &model, key }) {
-                None => publisher.push(&model, &upload, &transfer).await?,
-                Some(draft) if publish => publisher.push_draft(&draft, &upload, &transfer).await?,
-                Some(draft) => {
-                    if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())?
-                    {
-                        progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
-                    }
-                    draft.add(&upload, &transfer).await?;
-                    return Ok(report_added(&draft, &upload, as_json)?);
+        if !self.saving.plain && !upload.files.is_empty() && client.takes_packets().await? {
+            let base = self.saving.base.as_deref().map(base::list).unwrap_or_default();
+            let packer = Packer::new(&client, upload.clone(), base, &self.options.reading).await?;
+            match self.send(&client, &Outgoing::Packets(packer), as_json).await.map_err(Failure::of) {
+                Err(failure) if failure.is_proxys_limit() => {
+                    progress::note("warning: a proxy refused one long request; sending plain bytes in shorter ones");
                 }
-            };
+                outcome => return Ok(outcome?),
+            }
+        }
+        let transfer =
+            Transfer { resume_above: self.resume_above, state: self.state_dir.clone().or_else(default_state_dir) };
+        self.send(&client, &Outgoing::Plain(files::hash(upload).await?, transfer), as_json).await
+    }
+
+    async fn send(&self, client: &Client, outgoing: &Outgoing, as_json: bool) -> Result<()> {
+        let Self { model, tag, metric, options, .. } = self;
+        let mut url = client.url(&["models", model.as_str(), "versions"]);
+        let query = serde_html_form::to_string(options)?;
+        url.set_query(Some(&query));
+        add_labels(&mut url, "tag", tag);
+        add_labels(&mut url, "metric", metric);
+        let publisher = Publisher { client, url, key: self.idempotency_key.clone().unwrap_or_else(random_id) };
+        let own_draft = match outgoing {
+            Outgoing::Plain(upload, _) if self.draft.is_none() && upload.files.len() > MAX_FILES => {
+                Some(draft_key(upload))
+            }
+            _ => None,
+        };
+        let draft = self.draft.as_ref().or(own_draft.as_ref()).map(|key| RemoteDraft { client, model, key });
+        let (status, mut answer) = match draft {
+            None => publisher.push(model, outgoing).await?,
+            Some(draft) if self.publish || own_draft.is_some() => publisher.push_draft(&draft, outgoing).await?,
+            Some(draft) => {
+                if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())? {
+                    progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
+                }
+                return Ok(report_added(&draft, &draft.add(outgoing).await?, as_json)?);
+            }
+        };
         let version = Version::deserialize(&answer).map_err(|error| client.unexpected(error))?;
         output::warn(&version.summary.warnings);
-        Ok(if as_json { output::json(&answer) } else { output::text(&outcome(status, &version)) }?)
+        answer["transferred_bytes"] = client.transferred().into();
+        let line = format!("{}; {} transferred", outcome(status, &version), ByteSize(client.transferred()));
+        Ok(if as_json { output::json(&answer) } else { output::text(&line) }?)
     }
 }
 
@@ -123,17 +133,18 @@ fn draft_key(upload: &Upload) -> DraftKey {
     format!("push-{:.16}", digest.to_string()).parse().expect("letters, digits and a hyphen make a key")
 }
 
-fn report_added(draft: &RemoteDraft, upload: &Upload, as_json: bool) -> std::io::Result<()> {
-    let RemoteDraft { model, key, .. } = draft;
+fn report_added(draft: &RemoteDraft, files: &[FileInfo], as_json: bool) -> std::io::Result<()> {
+    let RemoteDraft { client, model, key } = draft;
+    let transferred = client.transferred();
     if as_json {
-        let files = Vec::from_iter(upload.files.iter().map(UploadedFile::info));
-        return output::json(&json!({"model": model, "key": key, "files": files}));
+        return output::json(&json!({"model": model, "key": key, "files": files, "transferred_bytes": transferred}));
     }
-    let what = match &upload.files[..] {
+    let what = match files {
         [only] => only.name.clone(),
         files => format!("{} files", files.len()),
     };
-    output::text(&format!("added {what} ({}) to draft {key} of {model}", ByteSize(upload.size())))
+    let size = ByteSize(files.iter().map(|file| file.size).sum());
+    output::text(&format!("added {what} ({size}) to draft {key} of {model}; {} transferred", ByteSize(transferred)))
 }
 
 fn outcome(status: StatusCode, version: &Version) -> String {

@@ -40,10 +40,20 @@ impl Failure {
     /// Whether the same request may yet succeed.
     pub fn is_transient(&self) -> bool {
         match self.code.as_str() {
-            "unreachable" | "upload_offset" | "upload_gone" => true,
+            "unreachable" | "upload_offset" | "upload_gone" | "unknown_chunk" => true,
             // The server has already waited, and the version is stored.
             "no_worker" => false,
             _ => matches!(self.status, Some(408 | 429 | 502..=504)),
         }
+    }
+
+    /// Whether something in front of the registry refused a body for its length, or for not stating one.
+    pub fn is_proxys_limit(&self) -> bool {
+        matches!(self.status, Some(411 | 413)) && self.more.is_empty()
+    }
+
+    /// Whether it may pass when the registry comes back, or when an alias is given or moved.
+    pub fn may_pass(&self) -> bool {
+        self.is_transient() || self.code == "digest_mismatch" || matches!(self.status, Some(404 | 409 | 500..))
     }
 }

@@ -1,6 +1,7 @@
 //! The local files that a command reads, under the names that a version gives them, and the one that it writes.
 
 use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -29,9 +30,8 @@ pub fn list(paths: &[PathBuf]) -> Result<Upload> {
     Ok(Upload { files })
 }
 
-/// Opens and hashes files and folders.
-pub async fn open(paths: &[PathBuf]) -> Result<Upload> {
-    let found = list(paths)?;
+/// Gives files their SHA-256s.
+pub async fn hash(found: Upload) -> Result<Upload> {
     let bar = progress::bar("hashing", found.size());
     let hash = move |UploadedFile { name, region, .. }| {
         let mut hasher = Sha256::new();
@@ -53,7 +53,8 @@ fn find(path: &Path, name: &Path, found: &mut Vec<UploadedFile>) -> Result<()> {
     if metadata.is_dir() {
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let mut entries: Vec<_> = entries.with_context(unreadable)?;
-        entries.retain(|entry| !entry.as_encoded_bytes().starts_with(b".") || entry == ".metadata");
+        let is_metadata = |entry: &OsStr| entry == ".metadata" && !path.join(entry).is_dir();
+        entries.retain(|entry: &OsString| !entry.as_encoded_bytes().starts_with(b".") || is_metadata(entry));
         entries.sort();
         return entries.iter().try_for_each(|entry| find(&path.join(entry), &name.join(entry), found));
     }

@@ -1,24 +1,33 @@
 //! A client of the registry: its address and token, its problems as failures, and when to try again.
 
+pub mod base;
 pub mod draft;
 mod failure;
 pub mod files;
+pub mod packer;
+mod partial;
 pub mod progress;
 pub mod pull;
 pub mod push;
 mod resume;
 
 use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
+use bytes::Bytes;
 pub use failure::Failure;
+use futures_util::stream::{BoxStream, StreamExt};
 use indicatif::ProgressBar;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::records::Label;
+use crate::codec::packet::PACKETS;
+use crate::records::{Digest, Label};
 
 /// Adds `PREFIX.NAME=VALUE` parameters.
 pub fn add_labels(url: &mut Url, prefix: &str, labels: &[(Label, impl Display)]) {
@@ -26,12 +35,21 @@ pub fn add_labels(url: &mut Url, prefix: &str, labels: &[(Label, impl Display)])
     url.query_pairs_mut().extend_pairs(pairs);
 }
 
+#[derive(Deserialize)]
+struct Info {
+    /// An older server has none.
+    #[serde(default)]
+    transfers: Vec<String>,
+}
+
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     url: Url,
     /// How many times in a row to try again without getting further.
     retries: u32,
     stall_timeout: Duration,
+    transferred: Arc<AtomicU64>,
 }
 
 impl Client {
@@ -53,7 +71,34 @@ impl Client {
             // Loading the system's certificates fails in an image that has none.
             http = http.tls_certs_only([]);
         }
-        Ok(Self { http: http.build()?, url, retries, stall_timeout })
+        Ok(Self { http: http.build()?, url, retries, stall_timeout, transferred: Arc::default() })
+    }
+
+    /// The bytes of all bodies so far, in both directions.
+    pub fn transferred(&self) -> u64 {
+        self.transferred.load(Relaxed)
+    }
+
+    fn count(&self, bytes: u64) {
+        self.transferred.fetch_add(bytes, Relaxed);
+    }
+
+    pub async fn takes_packets(&self) -> Result<bool> {
+        Ok(self.look_up::<Info>(&self.url(&["info"])).await?.transfers.iter().any(|kind| kind == PACKETS))
+    }
+
+    fn with_hashes<'a>(&self, request: RequestBuilder, hashes: impl IntoIterator<Item = &'a Digest>) -> RequestBuilder {
+        let body = Vec::from_iter(hashes.into_iter().flat_map(|hash| hash.0));
+        self.count(body.len() as u64);
+        request.header(CONTENT_LENGTH, body.len()).body(body)
+    }
+
+    fn body(&self, response: Response) -> BoxStream<'static, Result<Bytes, Failure>> {
+        let client = self.clone();
+        let frames = response.bytes_stream().map(move |frame| {
+            frame.inspect(|bytes| client.count(bytes.len() as u64)).map_err(|error| client.broken(error))
+        });
+        frames.boxed()
     }
 
     /// The address of `/v1/SEGMENTS…`.
@@ -102,6 +147,7 @@ impl Client {
 
     pub async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T, Failure> {
         let body = response.bytes().await.map_err(|error| self.broken(error))?;
+        self.count(body.len() as u64);
         serde_json::from_slice(&body).map_err(|error| self.unexpected(error))
     }
 

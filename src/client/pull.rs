@@ -1,26 +1,45 @@
-//! Verified downloads. Bytes gather in `PATH.part`, which a later pull continues, and take the name `PATH` only when
-//! their SHA-256 is the one that the server states.
+//! Verified downloads.
+//!
+//! [Packets](crate::codec::packet) are checked one by one against their chunks' hashes, and together against their
+//! tally. After a check that fails, the bytes come plain. A file that did not come as one unbroken stream of packets is
+//! checked whole, against the SHA-256 that the server states.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
+use bytes::Bytes;
 use bytesize::ByteSize;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
 use reqwest::header::{IF_RANGE, RANGE};
-use reqwest::{Method, StatusCode, Url};
+use reqwest::{Method, Response, StatusCode, Url};
 use serde::Deserialize;
 
-use super::{Client, Failure, files, header, progress};
-use crate::formats::Region;
+use super::base::{Held, read};
+use super::partial::Partial;
+use super::{Client, Failure, files, header, number, progress};
+use crate::codec::packet::{BASE_HEADER, Packet, PacketError, SIZE_HEADER, START_HEADER, packets};
+use crate::cpu;
 use crate::manifest::Download;
-use crate::records::{Digest, FileInfo, Sha256, Version};
+use crate::records::{Digest, FileInfo, Version};
+
+const BATCHES_AT_ONCE: usize = 8;
 
 pub struct Pulled {
     pub path: PathBuf,
     pub size: u64,
-    pub sha256: Digest,
+    /// Unless it was neither known nor wanted.
+    pub sha256: Option<Digest>,
+}
+
+pub struct Puller<'a> {
+    pub client: &'a Client,
+    pub version: &'a Version,
+    pub as_packets: bool,
+    /// The number of the version that the held chunks are of, if that is known.
+    pub held_version: Option<i64>,
+    pub wants_sha256: bool,
 }
 
 #[derive(Deserialize)]
@@ -28,135 +47,176 @@ struct Checksum {
     sha256: Digest,
 }
 
-/// By number, so that it stays the same version even if an alias moves meanwhile.
-fn route(client: &Client, version: &Version, rest: &[&str]) -> Url {
-    client.url(&[&["models", version.model.as_str(), "versions", &version.version.to_string()], rest].concat())
-}
-
-/// One of a version's files, as it was uploaded.
-pub async fn file(client: &Client, version: &Version, file: &FileInfo, path: PathBuf) -> Result<Pulled> {
-    let segments: Vec<&str> = ["files"].into_iter().chain(file.name.split('/')).collect();
-    fetch(client, &route(client, version, &segments), path, async |_| Ok(file.sha256)).await
-}
-
-pub async fn weights(client: &Client, version: &Version, download: &Download, path: PathBuf) -> Result<Pulled> {
-    let mut url = route(client, version, &["download"]);
-    url.set_query(Some(&serde_html_form::to_string(download)?));
-    let mut checksum = route(client, version, &["download", "sha256"]);
-    checksum.set_query(url.query());
-    // The server may have to read everything for it, so it has no time limit.
-    let ask = async || client.read::<Checksum>(client.send(client.request(Method::GET, &checksum)).await?).await;
-    fetch(client, &url, path, async |bar| Ok(client.retrying(bar, &ask).await?.sha256)).await
-}
-
-async fn fetch(
-    client: &Client,
-    url: &Url,
-    path: PathBuf,
-    stated: impl AsyncFnOnce(&ProgressBar) -> Result<Digest>,
-) -> Result<Pulled> {
-    let mut partial = Partial::open(files::destination(&path)?)?;
-    let is_inherited = partial.len > 0;
-    let bar = progress::bar("downloading", 0);
-    let (mut found, stated) = tokio::try_join!(partial.fill(client, url, &bar), stated(&bar))?;
-    if found != stated && is_inherited {
-        bar.suspend(|| progress::note("the partial file was damaged; starting again"));
-        partial.restart("")?;
-        found = partial.fill(client, url, &bar).await?;
+impl From<PacketError> for Failure {
+    fn from(error: PacketError) -> Self {
+        Self::new("damaged", error.to_string())
     }
-    if found != stated {
-        partial.restart("")?;
-        let detail = format!("the download's SHA-256 is {found}, not the stated {stated}, so it was discarded");
-        return Err(Failure::new("digest_mismatch", detail).into());
-    }
-    partial.file.sync_all().and_then(|()| fs::rename(&partial.path, &partial.destination))?;
-    fs::remove_file(&partial.note).ok();
-    Ok(Pulled { path, size: partial.len, sha256: found })
 }
 
-/// The start of a download, locked against other pulls.
-struct Partial {
-    file: File,
-    path: PathBuf,
-    destination: PathBuf,
-    /// Holds the ETag of the download that these bytes begin.
-    note: PathBuf,
-    etag: String,
-    len: u64,
-    hasher: Sha256,
-}
-
-impl Partial {
-    fn open(destination: PathBuf) -> Result<Self> {
-        let path = destination.with_added_extension("part");
-        let note = path.with_added_extension("etag");
-        let file = File::options().read(true).append(true).create(true).open(&path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        // Some network file systems have no locks, and a pull there goes ahead without.
-        let is_taken = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock));
-        ensure!(!is_taken, "another pull is writing {}", destination.display());
-        let region = Region::whole(file.try_clone()?)?;
-        let mut hasher = Sha256::new();
-        region.for_each_block(|block| hasher.update(block))?;
-        let etag = fs::read_to_string(&note).ok().filter(|etag| etag.bytes().all(|byte| byte.is_ascii_graphic()));
-        Ok(Self { file, path, destination, note, etag: etag.unwrap_or_default(), len: region.len(), hasher })
+impl Puller<'_> {
+    /// By number, so that it stays the same version even if an alias moves meanwhile.
+    fn route(&self, rest: &[&str]) -> Url {
+        let Version { model, version, .. } = self.version;
+        self.client.url(&[&["models", model.as_str(), "versions", &version.to_string()], rest].concat())
     }
 
-    fn restart(&mut self, etag: &str) -> io::Result<()> {
-        self.file.set_len(0)?;
-        self.etag = etag.into();
-        self.len = 0;
-        self.hasher = Sha256::new();
-        fs::write(&self.note, etag)
+    /// One of a version's files, as it was uploaded.
+    pub async fn file(&self, file: &FileInfo, path: PathBuf, held: Held) -> Result<Pulled> {
+        let segments: Vec<&str> = ["files"].into_iter().chain(file.name.split('/')).collect();
+        let partial = Partial::open(files::destination(&path)?)?;
+        let pulled = self.fetch(self.route(&segments), partial, held, async |_| Ok(file.sha256)).await?;
+        Ok(Pulled { path, size: pulled.len, sha256: Some(file.sha256) })
     }
 
-    /// Gets the rest, and gives the SHA-256 of the whole.
-    async fn fill(&mut self, client: &Client, url: &Url, bar: &ProgressBar) -> Result<Digest> {
-        let mut retries = client.retries();
-        while let Err(error) = self.attempt(client, url, bar).await {
-            retries.wait(Failure::of(error), self.len, bar).await?;
+    pub async fn weights(&self, download: &Download, path: PathBuf, held: Held) -> Result<Pulled> {
+        let client = self.client;
+        let mut url = self.route(&["download"]);
+        url.set_query(Some(&serde_html_form::to_string(download)?));
+        let mut checksum = self.route(&["download", "sha256"]);
+        checksum.set_query(url.query());
+        let mut partial = Partial::open(files::destination(&path)?)?;
+        if self.wants_sha256 {
+            partial.hash()?;
         }
-        Ok(self.hasher.clone().finish())
+        // The server may have to read everything for it, so it has no time limit.
+        let ask = async || client.read::<Checksum>(client.send(client.request(Method::GET, &checksum)).await?).await;
+        let pulled = self.fetch(url, partial, held, async |bar| Ok(client.retrying(bar, &ask).await?.sha256)).await?;
+        Ok(Pulled { path, size: pulled.len, sha256: pulled.sha256() })
     }
 
-    async fn attempt(&mut self, client: &Client, url: &Url, bar: &ProgressBar) -> Result<()> {
-        let mut request = client.request(Method::GET, url);
-        if self.len > 0 && !self.etag.is_empty() {
-            request = request.header(RANGE, format!("bytes={}-", self.len)).header(IF_RANGE, &self.etag);
+    async fn fetch(
+        &self,
+        url: Url,
+        partial: Partial,
+        held: Held,
+        stated: impl AsyncFnOnce(&ProgressBar) -> Result<Digest>,
+    ) -> Result<Partial> {
+        let bar = progress::bar("downloading", 0);
+        let held = self.as_packets.then(|| Arc::new(held));
+        let mut fetch = Fetch { puller: self, url, is_continued: false, partial, held, bar: bar.clone() };
+        if fetch.held.is_some() {
+            fetch.fill().await?;
         }
-        let mut response = match client.send(request).await {
-            // Nothing follows what is already here.
-            Err(failure) if failure.status == Some(416) => return Ok(()),
-            response => response?,
+        if fetch.held.is_none() || fetch.is_continued {
+            fetch.partial.hash()?;
+            let is_whole = fetch.held.is_some();
+            let rest = async { if is_whole { Ok(()) } else { fetch.fill().await } };
+            let ((), stated) = tokio::try_join!(rest, stated(&bar))?;
+            fetch.check(stated).await?;
+        }
+        fetch.partial.finish()?;
+        Ok(fetch.partial)
+    }
+}
+
+/// One file on its way.
+struct Fetch<'a> {
+    puller: &'a Puller<'a>,
+    url: Url,
+    partial: Partial,
+    /// Nothing, once the bytes come plain.
+    held: Option<Arc<Held>>,
+    /// Whether it begins with the bytes of an earlier answer.
+    is_continued: bool,
+    bar: ProgressBar,
+}
+
+impl Fetch<'_> {
+    fn note(&self, line: &str) {
+        self.bar.suspend(|| progress::note(line));
+    }
+
+    async fn check(&mut self, stated: Digest) -> Result<()> {
+        if self.partial.sha256() != Some(stated) && self.is_continued {
+            self.note("the partial file was damaged; starting again");
+            self.partial.restart("")?;
+            self.held = None;
+            self.fill().await?;
+        }
+        if let Some(found) = self.partial.sha256().filter(|found| *found != stated) {
+            self.partial.restart("")?;
+            let detail = format!("the download's SHA-256 is {found}, not the stated {stated}, so it was discarded");
+            bail!(Failure::new("digest_mismatch", detail));
+        }
+        Ok(())
+    }
+
+    /// Gets the rest, unless it has to give up on packets.
+    async fn fill(&mut self) -> Result<()> {
+        let mut retries = self.puller.client.retries();
+        while let Err(failure) = self.attempt().await.map_err(Failure::of) {
+            if failure.code == "damaged" && self.held.take().is_some() {
+                self.note(&format!("{failure}; fetching the rest as plain bytes"));
+                break;
+            }
+            retries.wait(failure, self.partial.len, &self.bar).await?;
+        }
+        Ok(())
+    }
+
+    async fn attempt(&mut self) -> Result<()> {
+        let client = self.puller.client;
+        let Some(mut body) = self.request().await? else { return Ok(()) };
+        while let Some(parts) = client.unless_stalled(&self.bar, body.try_next()).await? {
+            parts.iter().try_for_each(|bytes| self.partial.write(bytes))?;
+            self.bar.set_position(self.partial.len);
+        }
+        Ok(())
+    }
+
+    /// The bytes that follow those of the partial file, if any do.
+    async fn request(&mut self) -> Result<Option<BoxStream<'static, Result<Vec<Bytes>, Failure>>>> {
+        let client = self.puller.client;
+        let Partial { etag, len, .. } = &self.partial;
+        let mut request = client.request(if self.held.is_some() { Method::POST } else { Method::GET }, &self.url);
+        self.is_continued = self.partial.can_continue();
+        if self.is_continued {
+            request = match self.held {
+                Some(_) => request.header(IF_RANGE, etag).header(START_HEADER, *len),
+                None => request.header(IF_RANGE, etag).header(RANGE, format!("bytes={len}-")),
+            };
+        }
+        let Some(held) = self.held.clone() else {
+            let response = match client.send(request).await {
+                Err(failure) if failure.status == Some(416) => return Ok(None),
+                response => response?,
+            };
+            let start = if response.status() == StatusCode::PARTIAL_CONTENT { *len } else { 0 };
+            self.begin(&response, start, start.saturating_add(response.content_length().unwrap_or(0)))?;
+            return Ok(Some(client.body(response).map_ok(|bytes| vec![bytes]).boxed()));
         };
-        let path = self.path.clone();
-        let unwritable = || format!("cannot write {}", path.display());
-        if response.status() == StatusCode::PARTIAL_CONTENT {
-            bar.suspend(|| progress::note(&format!("resuming from {}", ByteSize(self.len))));
+        if let Some(number) = self.puller.held_version {
+            request = request.header(BASE_HEADER, number);
+        }
+        let response = client.send(client.with_hashes(request, held.keys())).await?;
+        let start = number(&response, START_HEADER).filter(|start| [0, *len].contains(start));
+        let (start, size) = start.zip(number(&response, SIZE_HEADER)).ok_or_else(|| client.unexpected("no packets"))?;
+        self.begin(&response, start, size)?;
+        let start = move |batch: Result<Vec<Packet>, Failure>| {
+            let held = held.clone();
+            cpu::run(move || batch?.iter().map(|packet| Ok(decode(packet, &held)?)).collect())
+        };
+        Ok(Some(packets(client.body(response)).map(start).buffered(BATCHES_AT_ONCE).boxed()))
+    }
+
+    fn begin(&mut self, response: &Response, start: u64, size: u64) -> Result<()> {
+        self.is_continued = start > 0;
+        if self.is_continued {
+            self.note(&format!("resuming from {}", ByteSize(start)));
         } else {
-            self.restart(header(&response, "etag").unwrap_or_default()).with_context(unwritable)?;
+            self.partial.restart(header(response, "etag").unwrap_or_default())?;
         }
-        bar.set_length(self.len.saturating_add(response.content_length().unwrap_or(0)));
-        bar.set_position(self.len);
-        bar.reset_eta();
-        while let Some(bytes) =
-            client.unless_stalled(bar, async { response.chunk().await.map_err(|error| client.broken(error)) }).await?
-        {
-            self.file.write_all(&bytes).with_context(unwritable)?;
-            self.hasher.update(&bytes);
-            self.len += bytes.len() as u64;
-            bar.set_position(self.len);
-        }
+        self.bar.set_length(size);
+        self.bar.set_position(start);
+        self.bar.reset_eta();
         Ok(())
     }
 }
 
-impl Drop for Partial {
-    /// A pull that got nothing leaves nothing.
-    fn drop(&mut self) {
-        if self.len == 0 {
-            fs::remove_file(&self.path).ok();
-            fs::remove_file(&self.note).ok();
-        }
-    }
+/// A held chunk is read again here, and may have changed since it was hashed.
+fn decode(packet: &Packet, held: &Held) -> Result<Bytes, PacketError> {
+    let chunk = packet.chunk().ok_or(PacketError::Malformed)?;
+    let needed = chunk.needs().and_then(|hash| read(held.get(&hash)?).ok());
+    let needed = needed.filter(|bytes| chunk.encoded.is_some() || Digest::of(bytes) == chunk.hash);
+    chunk.decode(needed.map(Bytes::from).as_ref())
 }

@@ -1,4 +1,4 @@
-//! Publishing files. The server checks each one's SHA-256 before it makes a version, and every attempt has the same
+//! Publishing files. The server checks their hashes before it makes a version, and every attempt has the same
 //! idempotency key, so a push that is tried again changes things once.
 
 use std::path::PathBuf;
@@ -10,12 +10,28 @@ use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
 use super::draft::RemoteDraft;
+use super::packer::{Contents, Packer};
 use super::resume::{Resumable, gone, with_body};
 use super::{Client, Failure, progress};
 use crate::formats::{ReadError, Upload};
 use crate::records::ModelName;
 
-/// How files travel.
+/// Files, and how they travel.
+pub enum Outgoing {
+    Packets(Packer),
+    /// As they are, each with its SHA-256.
+    Plain(Upload, Transfer),
+}
+
+impl Outgoing {
+    pub fn upload(&self) -> &Upload {
+        match self {
+            Self::Packets(Packer { upload, .. }) | Self::Plain(upload, _) => upload,
+        }
+    }
+}
+
+/// How plain bytes resume.
 pub struct Transfer {
     /// A lone file up to this size goes in one request.
     pub resume_above: u64,
@@ -31,13 +47,19 @@ pub struct Publisher<'a> {
 }
 
 impl Publisher<'_> {
-    pub async fn push(
-        mut self,
-        model: &ModelName,
-        upload: &Upload,
-        transfer: &Transfer,
-    ) -> Result<(StatusCode, Value)> {
+    pub async fn push(self, model: &ModelName, outgoing: &Outgoing) -> Result<(StatusCode, Value)> {
         self.rehearse().await?;
+        match outgoing {
+            Outgoing::Packets(packer) => {
+                let request = || self.client.request(Method::POST, &self.url).header("idempotency-key", &self.key);
+                let bar = progress::bar("uploading", packer.upload.size());
+                Ok(packer.send(request, Contents::AllFiles, &bar).await?)
+            }
+            Outgoing::Plain(upload, transfer) => self.plain(model, upload, transfer).await,
+        }
+    }
+
+    async fn plain(mut self, model: &ModelName, upload: &Upload, transfer: &Transfer) -> Result<(StatusCode, Value)> {
         let digests = upload.files.iter().map(|file| ("sha256", file.sha256.to_string()));
         self.url.query_pairs_mut().extend_pairs(digests);
         if upload.files.len() == 1 && upload.size() <= transfer.resume_above {
@@ -56,14 +78,9 @@ impl Publisher<'_> {
     }
 
     /// Adds the files, if there are any, and publishes all that the draft then has.
-    pub async fn push_draft(
-        &self,
-        draft: &RemoteDraft<'_>,
-        upload: &Upload,
-        transfer: &Transfer,
-    ) -> Result<(StatusCode, Value)> {
+    pub async fn push_draft(&self, draft: &RemoteDraft<'_>, outgoing: &Outgoing) -> Result<(StatusCode, Value)> {
         self.rehearse().await?;
-        draft.add(upload, transfer).await?;
+        draft.add(outgoing).await?;
         let mut url = draft.url(["publish"]);
         url.set_query(self.url.query());
         let bar = progress::waiting("publishing");
@@ -98,7 +115,8 @@ impl Publisher<'_> {
         url.path_segments_mut().expect("an HTTP address has a path").push(&file.name);
         let attempt = async || {
             bar.set_position(0);
-            self.publish(with_body(self.client.request(Method::PUT, &url), file.region.clone(), &bar)).await
+            self.publish(with_body(self.client, self.client.request(Method::PUT, &url), file.region.clone(), &bar))
+                .await
         };
         self.client.retrying(&bar, attempt).await
     }

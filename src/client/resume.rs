@@ -21,9 +21,10 @@ use crate::tensor::{BLOCK, steps};
 const PIECE: u64 = 64 * BLOCK;
 
 /// Makes a region the request's body, moving the bar as it goes.
-pub fn with_body(request: RequestBuilder, region: Region, bar: &ProgressBar) -> RequestBuilder {
+pub fn with_body(client: &Client, request: RequestBuilder, region: Region, bar: &ProgressBar) -> RequestBuilder {
     let len = region.len();
     let bar = bar.downgrade();
+    let client = client.clone();
     let read = move |block: std::ops::Range<u64>| {
         let rest = region.after(block.start);
         cpu::run(move || rest.head(BLOCK))
@@ -32,6 +33,7 @@ pub fn with_body(request: RequestBuilder, region: Region, bar: &ProgressBar) -> 
         if let (Ok(block), Some(bar)) = (block, bar.upgrade()) {
             bar.inc(block.len() as u64);
         }
+        client.count(block.as_ref().map_or(0, |block| block.len() as u64));
     });
     request.header(CONTENT_LENGTH, len).body(Body::wrap_stream(blocks))
 }
@@ -81,7 +83,8 @@ impl<'a> Resumable<'a> {
                 .request(Method::PATCH, Some(&id))
                 .header("upload-offset", self.received)
                 .header(CONTENT_TYPE, "application/offset+octet-stream");
-            let offset = self.offset(with_body(request, self.file.region.after(self.received).first(PIECE), bar), bar);
+            let offset = self
+                .offset(with_body(self.client, request, self.file.region.after(self.received).first(PIECE), bar), bar);
             self.received = Some(offset.await?)
                 .filter(|&offset| offset > self.received)
                 .ok_or_else(|| self.client.unexpected("the upload does not advance"))?;

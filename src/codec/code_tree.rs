@@ -134,9 +134,12 @@ impl Node {
             _ if len == 0 => {}
             Self::Fork(children, _) => {
                 let bits = input.split_off(..len.div_ceil(8))?;
+                // A one among the padding would bring what the scratch space held before into the output.
+                if u32::from(*bits.last()?) >> (len - 8 * (bits.len() - 1)) != 0 {
+                    return None;
+                }
                 let count = count_ones(bits);
-                let zero_count = len.checked_sub(count)?;
-                // Damage may set padding bits, which makes `zero_count` too low. The second step covers that.
+                let zero_count = len - count;
                 let (zeros, scratch) = scratch.split_at_mut(zero_count + 2 * STEP);
                 let (ones, scratch) = scratch.split_at_mut(count + STEP);
                 children[0].decode(input, zero_count, zeros, scratch)?;
@@ -166,6 +169,7 @@ mod tests {
         let mut out = vec![0; TILE + 3];
         decode(&[&tree[..], &first, &[0b011, 0b10, 201]].concat(), &mut out).unwrap();
         assert_eq!((&out[..9], &out[TILE - 1..]), (&[7, 9, 7, 7, 7, 7, 200, 9, 7][..], &[7, 201, 9, 7][..]));
+        assert!(decode(&[&tree[..], &first, &[0b1011, 0b110, 201]].concat(), &mut out).is_err());
     }
 
     proptest! {

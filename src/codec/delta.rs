@@ -22,7 +22,7 @@ use crate::tensor::Dtype;
 
 const RUN: usize = 2048;
 /// Bits are read and written eight bytes at a time, so that many must follow the position of the last.
-const PADDING: usize = 8;
+pub const PADDING: usize = 8;
 
 thread_local! {
     static SYMBOLS: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -30,18 +30,18 @@ thread_local! {
 }
 
 #[derive(Clone, Copy)]
-struct Mapping {
+pub struct Mapping {
     /// Bytes per element: 1, 2 or 4.
-    width: u8,
+    pub width: u8,
     /// 1 if the top bit is a sign beside a magnitude, as in floats.
-    signed: u8,
+    pub signed: u8,
     /// Where the base's exponent is. A mask of zero leaves it out of the symbol.
-    shift: u8,
-    mask: u8,
+    pub shift: u8,
+    pub mask: u8,
 }
 
 impl Mapping {
-    fn of(element: Dtype) -> Self {
+    pub fn of(element: Dtype) -> Self {
         let (signed, shift, mask) = match element {
             Dtype::F32 => (1, 23, 0xff),
             Dtype::BF16 => (1, 7, 0xff),
@@ -61,6 +61,20 @@ impl Mapping {
         top ^ (magnitude & (top as i32 >> 31) as u32)
     }
 
+    /// How many values lie between two elements, which are in the top bits of their words.
+    #[inline(always)]
+    pub fn difference<const WIDTH: usize>(self, new: u32, old: u32) -> i32 {
+        self.ordered::<WIDTH>(new).wrapping_sub(self.ordered::<WIDTH>(old)) as i32 >> (32 - 8 * WIDTH)
+    }
+
+    /// Undoes [`difference`](Self::difference).
+    #[inline(always)]
+    pub fn moved<const WIDTH: usize>(self, old: [u8; WIDTH], difference: i32) -> [u8; WIDTH] {
+        let ordered = self.ordered::<WIDTH>(top(old)).wrapping_add((difference as u32) << (32 - 8 * WIDTH));
+        let bytes = (self.ordered::<WIDTH>(ordered) >> (32 - 8 * WIDTH)).to_le_bytes();
+        *bytes.first_chunk().expect("an element has at most four bytes")
+    }
+
     #[inline(always)]
     fn exponent<const WIDTH: usize>(self, top: u32) -> u8 {
         (top >> (32 - 8 * WIDTH) >> (self.shift & 31)) as u8 & self.mask
@@ -69,7 +83,7 @@ impl Mapping {
 
 /// An element in the top bits of a word, where its sign is the word's and its arithmetic wraps at any width.
 #[inline(always)]
-fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
+pub fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
     let word = match WIDTH {
         1 => bytes[0].into(),
         2 => u16::from_le_bytes([bytes[0], bytes[1]]).into(),
@@ -78,7 +92,7 @@ fn top<const WIDTH: usize>(bytes: [u8; WIDTH]) -> u32 {
     word << (32 - 8 * WIDTH)
 }
 
-/// The element types whose deltas start as this one does.
+/// The element types whose deltas, sparse or not, start as this one does.
 pub fn elements(delta: &[u8]) -> impl Iterator<Item = Dtype> {
     Dtype::ALL.iter().copied().filter(|&dtype| {
         let Mapping { width, signed, shift, .. } = Mapping::of(dtype);
@@ -165,11 +179,9 @@ fn separate_as<const WIDTH: usize>(
         for ((((new, old), symbol), low), length) in
             plain.iter().zip(base).zip(symbols).zip(&mut lows).zip(&mut lengths)
         {
-            let new = top(*new);
             let old = top(*old);
-            let gap =
-                mapping.ordered::<WIDTH>(new).wrapping_sub(mapping.ordered::<WIDTH>(old)) as i32 >> (32 - 8 * WIDTH);
-            let zigzag = (gap << 1 ^ gap >> 31) as u32;
+            let difference = mapping.difference::<WIDTH>(top(*new), old);
+            let zigzag = (difference << 1 ^ difference >> 31) as u32;
             let size = 32 - zigzag.leading_zeros();
             let below = size.saturating_sub(1);
             *symbol = (size as u8).wrapping_add(mapping.exponent::<WIDTH>(old));
@@ -232,9 +244,7 @@ fn combine_as<const WIDTH: usize>(
         for ((((new, old), word), size), length) in plain.iter_mut().zip(base).zip(&words).zip(&sizes).zip(&lengths) {
             let lead = 1u32 << (length & 31);
             let zigzag = if *size == 0 { 0 } else { lead | word & (lead - 1) };
-            let gap = (zigzag >> 1 ^ (zigzag & 1).wrapping_neg()) << (32 - 8 * WIDTH);
-            let value = mapping.ordered::<WIDTH>(mapping.ordered::<WIDTH>(top(*old)).wrapping_add(gap));
-            *new = *(value >> (32 - 8 * WIDTH)).to_le_bytes().first_chunk()?;
+            *new = mapping.moved(*old, (zigzag >> 1 ^ (zigzag & 1).wrapping_neg()) as i32);
         }
     }
     Some(())

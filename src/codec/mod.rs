@@ -3,8 +3,10 @@
 mod code_tree;
 mod delta;
 mod json;
+pub mod packet;
 mod partition;
 mod planes;
+mod sparse;
 
 use std::io;
 
@@ -19,6 +21,7 @@ const RAW: u8 = 0;
 const ZSTD: u8 = 1;
 const PLANES: u8 = 2;
 const DELTA: u8 = 3;
+const SPARSE: u8 = 4;
 
 /// A delta must be at most this share of the chunk's size without one.
 const DELTA_WORTH: f64 = 0.95;
@@ -35,13 +38,29 @@ pub struct Encoded {
 
 /// The smallest encoding that is quick to find. It is decoded and compared before it is returned.
 pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Result<Encoded> {
+    let encoded = encode_unproven(plain, dtype, base)?;
+    let comes_back = match &encoded.bytes[..] {
+        [PLANES, rest @ ..] => planes::decodes_to(rest, plain)?,
+        bytes => *decode(bytes, plain.len(), base)? == *plain,
+    };
+    if comes_back { Ok(encoded) } else { Err(invalid()) }
+}
+
+fn encode_unproven(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Result<Encoded> {
     let element = dtype.map(Dtype::component).filter(|dtype| plain.len().is_multiple_of(dtype.size() as usize));
     // With room for what zstd asks to have free, so that the buffer never grows.
     let mut out = Vec::with_capacity(plain.len() + plain.len() / 64 + 1024);
     if let Some((element, base)) = element.zip(base).filter(|(_, base)| base.len() == plain.len()) {
-        out.push(DELTA);
-        let budget = DELTA_WORTH * planes::estimate(plain, element);
-        if !delta::encode(plain, base, element, budget as usize, &mut out)? {
+        let budget = (DELTA_WORTH * planes::estimate(plain, element)) as usize;
+        let is_worth_it = if sparse::suits(plain, base, element) {
+            out.push(SPARSE);
+            sparse::encode(plain, base, element, &mut out)?;
+            out.len() <= budget
+        } else {
+            out.push(DELTA);
+            delta::encode(plain, base, element, budget, &mut out)?
+        };
+        if !is_worth_it {
             out.clear();
         }
     }
@@ -61,20 +80,17 @@ pub fn encode(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> io::Re
     if out.is_empty() || out.len() > plain.len() {
         out = [&[RAW], plain].concat();
     }
-    let comes_back = match &out[..] {
-        [PLANES, rest @ ..] => planes::decodes_to(rest, plain)?,
-        _ => *decode(&out, plain.len(), base)? == *plain,
-    };
-    if !comes_back {
-        return Err(invalid());
+    // A sparse delta would otherwise hold the room of a whole chunk.
+    if out.len() < out.capacity() / 4 {
+        out = out.to_vec();
     }
-    Ok(Encoded { is_delta: out[0] == DELTA, bytes: out.into() })
+    Ok(Encoded { is_delta: matches!(out[0], DELTA | SPARSE), bytes: out.into() })
 }
 
 /// Encodes a chunk anew, against another base or none. Its element type is not stored, so each that could have given
 /// its present delta is tried.
 pub fn recode(delta: &[u8], plain: &[u8], base: Option<&[u8]>) -> io::Result<Encoded> {
-    let [DELTA, delta @ ..] = delta else { return Err(invalid()) };
+    let [DELTA | SPARSE, delta @ ..] = delta else { return Err(invalid()) };
     let attempts = delta::elements(delta).map(|element| encode(plain, Some(element), base));
     attempts.collect::<io::Result<Vec<_>>>()?.into_iter().min_by_key(|encoded| encoded.bytes.len()).ok_or_else(invalid)
 }
@@ -87,9 +103,21 @@ pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Buf
         ([ZSTD, frame @ ..], _) => planes::decompress(frame, &mut plain)?,
         ([PLANES, rest @ ..], _) => planes::decode(rest, &mut plain)?,
         ([DELTA, rest @ ..], Some(base)) if base.len() == len => delta::decode(rest, base, &mut plain)?,
+        ([SPARSE, rest @ ..], Some(base)) if base.len() == len => {
+            plain.copy_from_slice(base);
+            sparse::apply(rest, &mut plain)?;
+        }
         _ => return Err(invalid()),
     }
     Ok(plain)
+}
+
+/// The same for a link of a chain, whose base is not needed afterwards. A sparse delta changes that in place.
+pub fn decode_link(encoded: &[u8], len: usize, base: Option<Buffer>) -> io::Result<Buffer> {
+    match (encoded, base) {
+        ([SPARSE, rest @ ..], Some(mut bytes)) if bytes.len() == len => sparse::apply(rest, &mut bytes).map(|()| bytes),
+        (_, base) => decode(encoded, len, base.as_deref()),
+    }
 }
 
 #[cfg(test)]
@@ -97,6 +125,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::records::Digest;
     use crate::testing::{seeded, weights};
 
     proptest! {
@@ -125,6 +154,19 @@ mod tests {
         }
     }
 
+    proptest! {
+        #![proptest_config(seeded(100))]
+
+        #[test]
+        fn any_changes_come_back_and_any_sparse_delta_is_safe(input in prop::collection::vec(any::<u8>(), 0..400)) {
+            crate::fuzz::changed(&input);
+            let section = [&[16, 0, 0, 0][..], &input.iter().map(|byte| byte % 9).take(16).collect::<Vec<_>>()].concat();
+            let encoded = Some([&[SPARSE, 2, 1, 7, 16, 0, 0, 0][..], &section, &section, &input].concat().into());
+            let chunk = packet::Chunk { encoded, ..packet::Chunk::known(Digest::of(&input), 2048) };
+            crate::fuzz::packets(&chunk.parts().concat());
+        }
+    }
+
     #[test]
     fn the_proof_of_an_encoding_notices_any_tile_that_differs() {
         let plain = weights(1, 5000, 0.0);
@@ -134,6 +176,22 @@ mod tests {
             let mut other = plain.clone();
             other[at] ^= 1;
             assert!(!planes::decodes_to(&encoded[1..], &other).unwrap());
+        }
+    }
+
+    #[test]
+    fn few_changes_take_few_bytes_in_any_type() {
+        let base = weights(1, 50_000, 0.0);
+        let mut plain = base.clone();
+        // The first and the last byte, and the largest difference that there is.
+        for (at, flip) in [(0, 1), (77_779, 0x80), (77_780, 0xff), (base.len() - 1, 0x80)] {
+            plain[at] ^= flip;
+        }
+        for &dtype in Dtype::ALL {
+            let encoded = encode(&plain, Some(dtype), Some(&base)).unwrap().bytes;
+            assert!(encoded[0] == SPARSE && encoded.len() < 64, "{dtype:?}");
+            assert_eq!(*decode_link(&encoded, base.len(), Some(Buffer::joined(&[&base]))).unwrap(), plain);
+            assert!(!recode(&encoded, &plain, None).unwrap().is_delta);
         }
     }
 

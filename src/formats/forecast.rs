@@ -22,6 +22,16 @@ pub trait Recent {
     fn pieces(&self, range: Range<u64>) -> Vec<Bytes>;
 }
 
+impl Recent for Region {
+    fn held(&self) -> Range<u64> {
+        0..self.len()
+    }
+
+    fn pieces(&self, range: Range<u64>) -> Vec<Bytes> {
+        Vec::from_iter(self.after(range.start).head(range.end - range.start).map(Bytes::from))
+    }
+}
+
 pub struct Forecast(Places);
 
 enum Places {

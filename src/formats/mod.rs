@@ -4,6 +4,7 @@
 //! allocates from a declared size, and either describes the whole file or refuses it. A new format is a module here
 //! and a line in `detect`.
 
+mod alone;
 mod arrays;
 mod detect;
 mod distributed;
@@ -30,6 +31,7 @@ mod upload;
 pub mod write;
 mod zip;
 
+pub use alone::storages_alone;
 pub use distributed::is_rank_file;
 pub use error::ReadError;
 pub use forecast::{FORECAST_BYTES, Forecast, Recent};

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
@@ -47,6 +48,11 @@ impl Region {
 
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// When its file was last written.
+    pub fn modified(&self) -> io::Result<SystemTime> {
+        self.file.file.metadata()?.modified()
     }
 
     /// A part of this region, which holds `what`.

@@ -8,7 +8,7 @@ use crate::records::Digest;
 use crate::tensor::{Layout, View};
 
 pub struct Bases {
-    parent: Arc<Manifest>,
+    pub parent: Arc<Manifest>,
     /// The parent's storage for each of ours that has one.
     storages: HashMap<u32, u32>,
 }
@@ -29,6 +29,11 @@ fn names(manifest: &Manifest) -> Vec<(String, u32, Option<&View>)> {
         file.extents.iter().enumerate().map(move |(index, extent)| (format!("f:{index}:{}", file.name), extent.0, None))
     });
     tensors.chain(side).collect()
+}
+
+/// The best name of each storage that has one.
+pub(super) fn storage_names(manifest: &Manifest) -> HashMap<u32, String> {
+    names(manifest).into_iter().rev().map(|(name, id, _)| (id, name)).collect()
 }
 
 /// A piece is known by its tensor's name and its place there.
@@ -58,6 +63,17 @@ impl Bases {
 
     pub fn has_side_file(&self, name: &str) -> bool {
         self.parent.files.iter().any(|file| file.side && file.name == name)
+    }
+
+    /// The same elements of the parent's storages, if it has them all.
+    pub fn layout(&self, layout: &Layout) -> Option<Layout> {
+        let fits = |view: &View| {
+            let base = self.storages.get(&view.storage).map(|&base| &self.parent.storages[base as usize]);
+            base.is_some_and(|base| view.extent().end <= base.len)
+        };
+        let mut layout = layout.views().all(fits).then(|| layout.clone())?;
+        layout.relocate(|view| (self.storages[&view.storage], view.offset));
+        Some(layout)
     }
 
     /// The parent's chunk in the same place, if it has the same length.

@@ -174,6 +174,12 @@ impl Output {
         }
     }
 
+    /// Whether it is all of its elements' values, unchanged.
+    pub fn is_verbatim(&self) -> bool {
+        let Self::Values { layout, elements, conversion: None, .. } = self else { return false };
+        self.len() == (elements.end - elements.start) * layout.dtype().size()
+    }
+
     /// The bytes to send, given the values of the elements.
     pub fn render(self, values: Bytes) -> Bytes {
         match self {
@@ -185,6 +191,17 @@ impl Output {
         }
     }
 }
+
+/// Where a tensor is cut into outputs.
+#[derive(Clone, Copy)]
+enum Cut {
+    /// Where that reads the fewest chunks.
+    AlongStorages,
+    /// At whole blocks of its bytes in the download, as a client cuts the file.
+    AlongBlocks,
+}
+
+type Ranges = Box<dyn Iterator<Item = Range<u64>> + Send + Sync>;
 
 impl Span {
     fn len(&self, manifest: &Manifest) -> u64 {
@@ -199,7 +216,12 @@ impl Span {
     }
 
     /// What makes up some of its bytes.
-    fn outputs(&self, manifest: &Manifest, bytes: Range<u64>) -> Box<dyn Iterator<Item = Output> + Send + Sync> {
+    fn outputs(
+        &self,
+        manifest: &Manifest,
+        bytes: Range<u64>,
+        how: Cut,
+    ) -> Box<dyn Iterator<Item = Output> + Send + Sync> {
         let (layout, conversion) = match self {
             Self::Literal(literal) => {
                 let literal = literal.clone();
@@ -212,7 +234,12 @@ impl Span {
         };
         let layout = Arc::new(layout);
         let width = width(&layout, conversion);
-        Box::new(layout.clone().cut(bytes.start / width..bytes.end.div_ceil(width)).map(move |elements| {
+        let elements = bytes.start / width..bytes.end.div_ceil(width);
+        let steps: Ranges = match how {
+            Cut::AlongStorages => Box::new(layout.clone().cut(elements)),
+            Cut::AlongBlocks => Box::new(cut(elements, layout.step().max(BLOCK / width))),
+        };
+        Box::new(steps.map(move |elements| {
             let start = elements.start * width;
             let trim =
                 bytes.start.saturating_sub(start) as usize..(bytes.end.min(elements.end * width) - start) as usize;
@@ -255,6 +282,15 @@ impl Plan {
 
     /// What makes up a range of the download. They are made as they are taken, so a reader holds only a few.
     pub fn outputs(self: &Arc<Self>, range: Range<u64>) -> impl Iterator<Item = Output> + Send + Sync + use<> {
+        self.cut(range, Cut::AlongStorages)
+    }
+
+    /// The same, with each tensor cut at whole blocks of the download.
+    pub fn blocks(self: &Arc<Self>, range: Range<u64>) -> impl Iterator<Item = Output> + Send + Sync + use<> {
+        self.cut(range, Cut::AlongBlocks)
+    }
+
+    fn cut(self: &Arc<Self>, range: Range<u64>, how: Cut) -> impl Iterator<Item = Output> + Send + Sync + use<> {
         let plan = self.clone();
         let mut position = 0;
         let of_span = move |index: usize| {
@@ -263,7 +299,7 @@ impl Plan {
             position += span.len(&plan.manifest);
             let within = |at: u64| at.clamp(start, position) - start;
             let bytes = within(range.start)..within(range.end);
-            (start < range.end).then(|| (!bytes.is_empty()).then(|| span.outputs(&plan.manifest, bytes)))
+            (start < range.end).then(|| (!bytes.is_empty()).then(|| span.outputs(&plan.manifest, bytes, how)))
         };
         (0..self.spans.len()).map_while(of_span).flatten().flatten()
     }

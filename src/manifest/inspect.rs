@@ -44,7 +44,8 @@ pub struct Parsed {
 
 impl Parsed {
     pub async fn of(upload: Upload, reading: Reading, spool: PathBuf) -> Result<Self> {
-        cpu::run_apart(move || parse(&upload, reading, &spool)).await
+        let scratch = Scratch::new(&spool, limits::expansion(upload.size())).map_err(ReadError::Spool)?;
+        cpu::run_apart(move || parse(&upload, reading, &scratch)).await
     }
 
     /// It has no hashes or statistics.
@@ -71,11 +72,10 @@ impl Parsed {
     }
 }
 
-fn parse(upload: &Upload, reading: Reading, spool: &std::path::Path) -> Result<Parsed> {
+pub(super) fn parse(upload: &Upload, reading: Reading, scratch: &Scratch) -> Result<Parsed> {
     let naming = reading.naming()?;
     let limit = limits::expansion(upload.size());
-    let opened =
-        normalize::open(upload, reading.weights.as_deref(), &Scratch::new(spool, limit).map_err(ReadError::Spool)?)?;
+    let opened = normalize::open(upload, reading.weights.as_deref(), scratch)?;
     let checkpoint = &opened.checkpoint;
     let flat = Flattened::of(&checkpoint.root)?;
     let selection = normalize::select(checkpoint, &flat, reading.key.as_deref())?;

@@ -7,6 +7,7 @@ use super::{AccessError, DeriveError, ExportError, IngestError, LookupError, Pro
 use crate::analysis::metrics::LogError;
 use crate::catalog::CatalogError;
 use crate::chunks::ChunkError;
+use crate::codec::packet::PacketError;
 use crate::convert::CastError;
 use crate::manifest::ManifestError;
 use crate::memory::Busy;
@@ -45,6 +46,12 @@ pub enum Error {
 impl From<CastError> for Error {
     fn from(error: CastError) -> Self {
         Self::Manifest(error.into())
+    }
+}
+
+impl From<PacketError> for Error {
+    fn from(error: PacketError) -> Self {
+        Self::Ingest(error.into())
     }
 }
 

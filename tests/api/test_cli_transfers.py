@@ -1,4 +1,4 @@
-"""Push and pull through a proxy that cuts, stalls and damages them, and their progress on a terminal."""
+"""Plain pushes and pulls through a proxy that cuts, stalls and damages them, and their progress on a terminal."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ def relay(embedded):
 @pytest.fixture
 def env(relay, tmp_path):
     (tmp_path / "a.pt").write_bytes(CHECKPOINT)
-    return {"STATEHOUSE_URL": relay.url, "XDG_STATE_HOME": str(tmp_path / "state")}
+    return {"STATEHOUSE_URL": relay.url, "XDG_STATE_HOME": str(tmp_path / "state"), "STATEHOUSE_PLAIN": "1"}
 
 
 @pytest.fixture

@@ -10,6 +10,10 @@ pub mod analysis {
     pub mod log;
     mod mixed_runs;
 }
+#[path = "../../src/codec/mod.rs"]
+mod codec;
+#[path = "../../src/cpu/mod.rs"]
+mod cpu;
 #[path = "../../src/formats/mod.rs"]
 mod formats;
 #[path = "../../src/fuzz.rs"]

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from support import packets
 from support.checkpoints import loaded, saved_by_ranks
 from support.ranks import dcp_files, zero_3_files
 from torch.distributed._shard import sharded_tensor
@@ -107,7 +108,24 @@ def distributed_seeds():
     yield joined(lists)
 
 
-for target, seed in [*torch_seeds(), *other_seeds(), *distributed_seeds()]:
+def packet_seeds():
+    def section(contents):
+        return len(contents).to_bytes(4, "little") + contents
+
+    # A zstd frame of 16 equal bytes, and a code tree of 16 bytes with a fork, a leaf and rare ones.
+    frame = bytes.fromhex("28b52ffd2010830000") + b"\1"
+    tree = bytes([0, 1, 2, 2, 0b101, 0, 3, 4])
+    for coded in (bytes(16), frame, tree):
+        encodings = {
+            16: [b"\0" + bytes(16), b"\1" + frame],
+            64: [b"\2\4\1" + section(coded) * 4, b"\3\4\1\x17\0" + section(coded) + bytes(24)],
+            256: [b"\4\2\1\7\x10\0\0\0" + section(coded) * 2 + bytes(32)],
+        }
+        for size, encoded in ((size, encoded) for size, each in encodings.items() for encoded in each):
+            yield "packets", packets.name("a") + packets.chunk(bytes(32), size, encoded, base=bytes(32))
+
+
+for target, seed in [*torch_seeds(), *other_seeds(), *distributed_seeds(), *packet_seeds()]:
     folder = Path(sys.argv[1], target)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / hashlib.sha256(seed).hexdigest()[:16]).write_bytes(seed)

@@ -45,8 +45,8 @@ def statehouse(*arguments, env=None, **options):
 class Server(Process, Client):
     """A running `statehouse serve`, and a client of it."""
 
-    def __init__(self, deployment, flags, stem, env, **popen):
-        command = [binary(), "serve", "--listen", "127.0.0.1:0", *deployment.flags, *flags]
+    def __init__(self, deployment, flags, stem, env, listen="127.0.0.1:0", **popen):
+        command = [binary(), "serve", "--listen", listen, *deployment.flags, *flags]
         Process.__init__(self, command, stem, env=env, **popen)
         deployment.processes.append(self)
         ready = self.wait_until(lambda: re.search(r"listening on (http://\S+)\n", self.output), "the server to listen")

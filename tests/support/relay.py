@@ -10,16 +10,18 @@ from urllib.parse import urlsplit
 
 @dataclass
 class Fault:
-    """What happens to the next `times` requests with this method whose path ends in `ending`."""
+    """What happens to the next `times` requests with this method, or any, whose path ends in `ending`."""
 
     method: str
     ending: str = ""
     times: int = 1
+    header: str = "Host"  # Only requests that have it.
     status: int | None = None  # Answer with this, and forward nothing.
     cut_request: int | None = None  # Forward this many bytes of the body, then close both sides.
     cut_answer: int | None = None  # Pass on this many bytes of the answer's body, then close.
     hang: bool = False  # Go silent at the cut, instead of closing.
-    flip: bool = False  # Damage a byte of the request's body, or else of the answer's.
+    flip: bool = False  # Damage a byte of an upload's body, or of a download's.
+    rewrite: object = None  # Turns the answer's body into another.
     before: object = None  # Call this first.
 
 
@@ -43,15 +45,18 @@ class Handler(BaseHTTPRequestHandler):
         relay, target = self.server, urlsplit(self.path)
         seen = Seen(self.command, target.path, target.query, self.headers)
         fault = relay.admit(seen)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.whole_body()
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "transfer-encoding"}
+        if "Transfer-Encoding" in self.headers:
+            headers["Content-Length"] = len(body)
         if fault.before:
             fault.before()
         if fault.status:
             return self.send_error(fault.status)
-        body = (flipped(body) if fault.flip and body else body)[: fault.cut_request]
+        body = (flipped(body) if fault.flip and self.is_upload() else body)[: fault.cut_request]
         seen.forwarded = len(body)
         with contextlib.closing(http.client.HTTPConnection(relay.upstream, timeout=60)) as upstream:
-            upstream.request(self.command, self.path, body, dict(self.headers))
+            upstream.request(self.command, self.path, body, headers)
             if fault.cut_request is None:
                 self.answer(upstream.getresponse(), seen, fault)
             else:
@@ -62,6 +67,18 @@ class Handler(BaseHTTPRequestHandler):
             relay.hanging.set()
             relay.closing.wait()
 
+    def is_upload(self):
+        return self.command != "GET" and "/download" not in self.path
+
+    def whole_body(self):
+        if "Transfer-Encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        parts = []
+        while size := int(self.rfile.readline().strip() or b"0", 16):
+            parts.append(self.rfile.read(size + 2)[:size])
+        self.rfile.readline()
+        return b"".join(parts)
+
     def answer(self, response, seen, fault):
         seen.status = response.status
         try:
@@ -70,10 +87,14 @@ class Handler(BaseHTTPRequestHandler):
             content = cut.partial
         with contextlib.suppress(ConnectionError):
             self.send_response_only(response.status)
+            content = fault.rewrite(content) if fault.rewrite else content
             for name, value in response.getheaders():
-                self.send_header(name, value)
+                if name.lower() not in ("transfer-encoding", "content-length"):
+                    self.send_header(name, value)
+            stated = None if fault.rewrite else response.getheader("Content-Length")
+            self.send_header("Content-Length", stated or len(content))
             self.end_headers()
-            self.wfile.write((flipped(content) if fault.flip and not seen.forwarded else content)[: fault.cut_answer])
+            self.wfile.write((flipped(content) if fault.flip and not self.is_upload() else content)[: fault.cut_answer])
 
     do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = relay
 
@@ -93,7 +114,8 @@ class Relay(ThreadingHTTPServer):
         with self._lock:
             self.seen.append(seen)
             for fault in self.faults:
-                if fault.times and fault.method == seen.method and seen.path.endswith(fault.ending):
+                is_meant = fault.method in ("", seen.method) and fault.header in seen.headers
+                if fault.times and is_meant and seen.path.endswith(fault.ending):
                     fault.times -= 1
                     return fault
         return Fault(seen.method)

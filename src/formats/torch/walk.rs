@@ -12,11 +12,14 @@ use super::tensors::StorageId;
 use super::{TorchFile, legacy};
 use crate::formats::pickle::{Converter, Pickle};
 use crate::formats::reading::Reading;
-use crate::formats::{Recent, Region};
+use crate::formats::{Recent, Region, Storage};
 use crate::tensor::Value;
 
+const HEADER: &[u8] = b"PK\x03\x04";
 /// Holds a short record, its descriptor, and the next header up to the end of its name.
 const WINDOW: u64 = 512;
+/// Holds what follows the storage of a save of one tensor, and the first header of the next save.
+const TAIL: u64 = 4096;
 
 pub(in crate::formats) struct ZipWalk {
     /// The next header is at this offset, or shortly after it.
@@ -41,6 +44,23 @@ impl ZipWalk {
         }
         let root = Converter::new(&pickle, reading, TorchFile { storages, ..TorchFile::default() }).root().ok()?;
         Some((root, Self { position: data + pickle.len, awaited }))
+    }
+
+    /// The storages of a save that is all there, and the rest of the file if another save follows.
+    pub fn through(file: &Region, mut reading: Reading) -> Option<(Vec<Storage>, Option<Region>)> {
+        let (_, mut walk) = Self::begin(file, &mut reading)?;
+        let mut storages = reading.found.storages;
+        while !walk.awaited.is_empty() {
+            let (index, place) = walk.next_storage(file)?;
+            let storage = &mut storages[index as usize];
+            storage.region = file.slice(place.start, place.end - place.start, &storage.name).ok()?;
+        }
+        let tail = file.after(walk.position).head(TAIL).ok()?;
+        let starts_save = |at: &usize| {
+            tail[*at..].starts_with(HEADER)
+                && first_entry(&tail[*at..]).is_some_and(|(name, _)| name.ends_with("data.pkl"))
+        };
+        Some((storages, (0..tail.len()).find(starts_save).map(|at| file.after(walk.position + at as u64))))
     }
 
     pub fn next_storage(&mut self, recent: &impl Recent) -> Option<(u32, Range<u64>)> {
@@ -76,7 +96,7 @@ pub(in crate::formats) fn holds_shards(file: &Region) -> bool {
 
 /// The name in the first header among some bytes, and where its data starts, unless that is compressed.
 fn first_entry(window: &[u8]) -> Option<(String, u64)> {
-    let at = window.windows(4).position(|bytes| bytes == b"PK\x03\x04")?;
+    let at = window.windows(4).position(|bytes| bytes == HEADER)?;
     let field = |offset: usize| Some(usize::from(u16::from_le_bytes(*window.get(at + offset..)?.first_chunk()?)));
     let method = field(8)?;
     let name_len = field(26)?;

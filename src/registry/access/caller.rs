@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use globset::{Glob, GlobSet};
 
+use crate::catalog::{Conn, Reach};
 use crate::records::{ModelName, Scope, Time, Token, TokenId};
 use crate::registry::{Error, Result};
 
@@ -63,6 +64,14 @@ impl Caller {
     pub fn reach(&self, model: &ModelName) -> Result<(), AccessError> {
         let refusal = || AccessError::Forbidden(format!("this token does not reach model `{model}`"));
         self.models.as_ref().is_none_or(|models| models.is_match(model.as_str())).then_some(()).ok_or_else(refusal)
+    }
+
+    /// All the models that it reaches.
+    pub(in crate::registry) async fn models(&self, conn: &mut Conn) -> Result<Reach> {
+        Ok(match &self.models {
+            Some(globs) => Reach::Only(conn.models_where(|name| globs.is_match(name.as_str())).await?),
+            None => Reach::All,
+        })
     }
 
     /// For what affects the whole registry.

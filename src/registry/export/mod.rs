@@ -2,6 +2,7 @@
 
 mod checksums;
 mod diff;
+mod packed;
 
 use std::any::Any;
 use std::ops::Range;
@@ -9,11 +10,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+pub use packed::Holding;
 use serde::Serialize;
 use tokio::sync::OnceCell;
 
 use crate::catalog::Catalog;
-use crate::chunks::{ChunkError, ChunkStore};
+use crate::chunks::{ChunkError, ChunkStore, Receiver};
 use crate::cpu;
 use crate::manifest::{Download, Manifest, Plan, Selected};
 use crate::memory::{Share, Use};
@@ -44,6 +46,8 @@ pub struct Prepared {
     unfinished: Option<Arc<Unfinished>>,
     /// What it was planned with, which has its share of memory.
     planned: Option<Arc<dyn Any + Send + Sync>>,
+    /// Set if it goes as packets.
+    receiver: Option<Arc<Receiver>>,
 }
 
 struct Unfinished {
@@ -68,7 +72,7 @@ impl Prepared {
     }
 
     pub fn of_plan(plan: Arc<Plan>, extension: &str) -> Self {
-        Self { plan, extension: extension.into(), sha256: None, unfinished: None, planned: None }
+        Self { plan, extension: extension.into(), sha256: None, unfinished: None, planned: None, receiver: None }
     }
 
     /// A copy that keeps what it is part of counted and shared.
@@ -243,7 +247,7 @@ impl Export {
 
     async fn stream_whole(&self, plan: Arc<Plan>) -> Result<BoxStream<'static, Result<Bytes>>> {
         let whole = 0..plan.len;
-        Ok(self.chunks.download(plan, whole).await?.err_into().boxed())
+        Ok(self.chunks.download(plan, whole, None).await?.err_into().boxed())
     }
 
     /// A result that depends on nothing but its key. Failing to remember it is no error.
@@ -263,7 +267,7 @@ impl Export {
 
     /// The bytes of a range. An error ends the stream before any byte that could be wrong.
     pub async fn stream(&self, prepared: Prepared, range: Range<u64>) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let Prepared { mut plan, unfinished, planned, .. } = prepared;
+        let Prepared { mut plan, unfinished, planned, receiver, .. } = prepared;
         if let Some(Unfinished { selected, finished }) = unfinished.as_deref() {
             let etag = plan.etag;
             let finish = || async {
@@ -272,7 +276,7 @@ impl Export {
             };
             plan = finished.get_or_try_init(finish).await?.0.clone();
         }
-        let frames = self.chunks.download(plan, range).await?;
+        let frames = self.chunks.download(plan, range, receiver).await?;
         let keep_planned = move |_: &Result<Bytes>| {
             let _kept = &planned;
         };

@@ -4,6 +4,7 @@ mod accept;
 mod draft;
 mod forecast;
 mod goals;
+mod keeper;
 mod keyed;
 mod opened;
 mod options;
@@ -12,11 +13,13 @@ mod repair;
 mod resumable;
 mod spool;
 mod spool_writer;
+mod unpack;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use draft::Draft;
+pub use keeper::Keeper;
 pub use keyed::{DraftRef, NewFile};
 pub use options::{Labels, Options, Publish};
 pub use publish::Published;
@@ -24,6 +27,7 @@ pub use spool::Spool;
 
 use crate::catalog::Catalog;
 use crate::chunks::ChunkStore;
+use crate::codec::packet::PacketError;
 use crate::records::{Digest, VersionRef};
 use crate::registry::{Derive, Export, Promote};
 
@@ -59,6 +63,10 @@ pub enum IngestError {
     Stalled,
     #[error("the request's body could not be read: {0}")]
     Body(String),
+    #[error("the request's body could not be read: {0}")]
+    Packets(#[from] PacketError),
+    #[error("the push names a chunk that the registry cannot supply; send the chunk itself")]
+    UnknownChunk,
 }
 
 /// Takes files, and makes versions of them.

@@ -23,6 +23,7 @@ use super::problem::Problem;
         (name = "analysis", description = "Diffs and metrics"),
         (name = "jobs", description = "Stored casts, and the workers that make them"),
         (name = "uploads", description = "Resumable uploads, by tus 1.0"),
+        (name = "transfers", description = "Move only what changed, as `push` and `pull` do"),
         (name = "admin", description = "Tokens, the audit log, collection and checks"),
         (name = "service"),
     ),

@@ -17,6 +17,7 @@ use super::problem::{Answer, Problem};
 use super::publish::{Bytes, Extras, answer, requested};
 use super::query::{NoQuery, Query, RawQuery};
 use super::receive::{content_digest, refuse_range};
+use super::transfers::{keeper_for, stated_size};
 use crate::manifest::{Casting, Reading};
 use crate::records::{Digest, DraftInfo, FileInfo, Version};
 use crate::registry::{DraftRef, IngestError, NewFile, Options, Stopwatch};
@@ -42,7 +43,7 @@ pub struct FileOptions {
 /// side by side, to any replica.
 #[utoipa::path(put, path = "/v1/models/{model}/drafts/{key}/files/{*name}", tag = "drafts",
     params(FileOptions, ("Content-Digest" = Option<String>, Header, description = "`sha-256=:BASE64:` of the body.")),
-    request_body(content = Bytes, content_type = "application/octet-stream"),
+    request_body(content((Bytes = "application/octet-stream"), (Bytes = "application/vnd.statehouse.packets.v1"))),
     responses(
         (status = 201, description = "The file was added.", body = FileInfo),
         (status = 200, description = "It replaced one of the same name.", body = FileInfo)))]
@@ -66,18 +67,25 @@ pub async fn put_draft_file(
         return Err(Problem::invalid("a draft takes each file as the whole body: use `curl -T FILE`, not `-F`"));
     } else if options.upload.is_some() && !body.is_end_stream() {
         return Err(Problem::invalid("`upload` takes the place of the body, so send none"));
-    } else if body.size_hint().lower() > file.max_size {
+    } else if stated_size(&headers, &body)? > Some(file.max_size) {
         return Err(IngestError::TooLarge(file.max_size).into());
     }
     let slot = app.spool.slot()?;
     let body = frames(body, &app);
+    let keeper = keeper_for(&app, &route, &headers, false);
     let ingest = app.registry.ingest.clone();
     // In a task of its own, so that part of a file is cleared away when the client goes.
     let put = async move {
         let _slot = slot;
-        match options.upload {
-            Some(id) => ingest.put_upload(&file, &id, &route.caller).await,
-            None => ingest.put_file(&file, body).await,
+        match (options.upload, keeper) {
+            (Some(id), _) => ingest.put_upload(&file, &id, &route.caller).await,
+            (None, None) => ingest.put_file(&file, body).await,
+            (None, Some(keeper)) => {
+                let bytes = ingest.unpack(body, &route.caller, &keeper).await?.into_bytes();
+                let outcome = ingest.put_file(&file, bytes).await;
+                keeper.finish(outcome.is_ok()).await;
+                outcome
+            }
         }
     };
     let (file, is_new) = app.tasks.spawn(put.in_current_span()).await.map_err(std::io::Error::other)??;

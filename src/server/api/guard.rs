@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
@@ -30,6 +30,13 @@ fn is_public(path: &str) -> bool {
         || ["/docs/", "/signed/"].iter().any(|prefix| path.starts_with(prefix))
 }
 
+/// A pull lists what it has in its body, and signing a link only passes on what the caller can read.
+fn posts_to_read(path: &str) -> bool {
+    let segments = Vec::from_iter(path.split('/'));
+    let ["", "v1", "models", _, "versions", _, rest @ ..] = &segments[..] else { return false };
+    matches!(rest, ["links" | "download"] | ["files", _, ..])
+}
+
 pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> Answer<Response> {
     let headers = request.headers();
     let is_read = request.method().is_safe();
@@ -45,9 +52,7 @@ pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> 
             "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`",
         );
         let caller = app.registry.access.authenticate(secret.ok_or(missing)?).await?;
-        // Signing a link only passes on what the caller can read.
-        let only_reads =
-            is_read || request.uri().path().ends_with("/links") && request.uri().path().matches('/').count() == 6;
+        let only_reads = is_read || (request.method() == Method::POST && posts_to_read(request.uri().path()));
         caller.require(if only_reads { Scope::Read } else { Scope::Write })?;
         request.extensions_mut().insert(caller);
     }

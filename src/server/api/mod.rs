@@ -19,6 +19,7 @@ mod receive;
 pub mod send;
 mod service;
 pub mod telemetry;
+mod transfers;
 mod uploads;
 mod versions;
 
@@ -82,9 +83,10 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(drafts::publish_draft))
         .routes(routes!(drafts::list_drafts))
         .routes(routes!(drafts::get_draft, drafts::delete_draft))
-        .routes(routes!(downloads::download))
+        .routes(routes!(downloads::download, transfers::pull_weights))
         .routes(routes!(downloads::download_sha256))
-        .routes(routes!(downloads::download_file))
+        .routes(routes!(downloads::download_file, transfers::pull_file))
+        .routes(routes!(transfers::missing_chunks))
         .routes(routes!(links::create_link))
         .routes(routes!(versions::list_models))
         .routes(routes!(versions::get_model, versions::patch_model, versions::delete_model))

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use crate::catalog::CatalogError;
 use crate::chunks::{ChunkError, is_full};
+use crate::codec::packet::PacketError;
 use crate::convert::CastError;
 use crate::formats::ReadError;
 use crate::manifest::ManifestError;
@@ -98,7 +99,9 @@ fn of_ingest(error: &IngestError) -> Problem {
         IngestError::Busy => stated(429, "busy"),
         IngestError::SpoolLimit(_) => full(error),
         IngestError::Stalled => stated(408, "stalled"),
-        IngestError::Body(_) => stated(400, "invalid_body"),
+        IngestError::Packets(PacketError::Damaged(_) | PacketError::WrongTally) => stated(422, "digest_mismatch"),
+        IngestError::Body(_) | IngestError::Packets(_) => stated(400, "invalid_body"),
+        IngestError::UnknownChunk => stated(409, "unknown_chunk"),
     }
 }
 

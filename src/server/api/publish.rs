@@ -1,7 +1,7 @@
 //! The publish routes.
 
 use axum::Json;
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -13,6 +13,7 @@ use super::extract::Route;
 use super::problem::{Answer, Problem};
 use super::query::RawQuery;
 use super::receive::receive;
+use super::transfers::{keeper_for, stated_size};
 use crate::manifest::{Casting, Reading};
 use crate::records::Version;
 use crate::registry::{Draft, Labels, Options, Publish, Published, Stopwatch};
@@ -48,7 +49,8 @@ pub struct Extras {
     params(Options, Casting, Reading, Extras,
         ("Idempotency-Key" = Option<String>, Header, description = "Repeating a key within a day replays its first answer."),
         ("Content-Digest" = Option<String>, Header, description = "`sha-256=:BASE64:` of the body.")),
-    request_body(content((Files = "multipart/form-data"), (Bytes = "application/octet-stream"))),
+    request_body(content((Files = "multipart/form-data"), (Bytes = "application/octet-stream"),
+        (Bytes = "application/vnd.statehouse.packets.v1"))),
     responses(
         (status = 201, description = "A new version. `Server-Timing` gives the time of each stage.", body = Version),
         (status = 200, description = "The newest version already had these bytes, or this was a dry run.", body = Version),
@@ -61,18 +63,27 @@ pub async fn publish(
     body: Body,
 ) -> Answer<Response> {
     let publish = requested(&route, query, &headers)?;
-    let spooling = app.spool.admit(body.size_hint().exact())?;
+    let spooling = app.spool.admit(stated_size(&headers, &body)?)?;
     let tasks = app.tasks.clone();
     // In a task of its own: if the client goes, a whole upload is seen through and part of one is cleared away.
     let work = async move {
         let mut stopwatch = Stopwatch::default();
         let mut draft = Draft::new(&app.registry.ingest, &publish, spooling);
-        if let Err(problem) = receive(&app, &route, &headers, body, &mut draft).await {
-            draft.abandon().await;
-            return Err(problem);
+        let keeper = keeper_for(&app, &route, &headers, publish.options.dry_run);
+        let outcome = match receive(&app, &route, &headers, body, keeper.as_ref(), &mut draft).await {
+            Ok(()) => {
+                stopwatch.lap("receive");
+                app.registry.ingest.publish(draft, &mut stopwatch).await.map_err(Problem::from)
+            }
+            Err(problem) => {
+                draft.abandon().await;
+                Err(problem)
+            }
+        };
+        if let Some(keeper) = keeper {
+            keeper.finish(outcome.is_ok()).await;
         }
-        stopwatch.lap("receive");
-        Ok((app.registry.ingest.publish(draft, &mut stopwatch).await?, stopwatch))
+        outcome.map(|published| (published, stopwatch))
     };
     let (published, stopwatch) = tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)??;
     Ok(answer(published, &stopwatch))

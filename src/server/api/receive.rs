@@ -1,4 +1,4 @@
-//! Gets a publish's files into its draft, from a raw body, a multipart one, or resumable uploads.
+//! Gets a publish's files into its draft, from a raw body, a multipart one, packets, or resumable uploads.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -15,12 +15,20 @@ use super::problem::{Answer, Problem};
 use crate::formats::ReadError;
 use crate::manifest::ManifestError;
 use crate::records::{Digest, Sha256};
-use crate::registry::{Draft, Error, IngestError, Result};
+use crate::registry::{Draft, Error, IngestError, Keeper, Result};
 
 /// The parser holds everything between files in memory. This is far more than a part's headers and one read.
 const BETWEEN_PARTS: u64 = 16 << 20;
 
-pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, draft: &mut Draft<'_>) -> Answer<()> {
+/// There is a keeper if the body is packets.
+pub async fn receive(
+    app: &App,
+    route: &Route,
+    headers: &HeaderMap,
+    body: Body,
+    keeper: Option<&Keeper>,
+    draft: &mut Draft<'_>,
+) -> Answer<()> {
     let options = &draft.publish.options;
     refuse_range(headers)?;
     let content_digest = content_digest(headers)?;
@@ -33,6 +41,11 @@ pub async fn receive(app: &App, route: &Route, headers: &HeaderMap, body: Body, 
         }
         for id in &options.upload {
             app.registry.ingest.add_upload(id, &route.caller, draft).await?;
+        }
+    } else if let Some(keeper) = keeper {
+        let mut files = app.registry.ingest.unpack(body, &route.caller, keeper).await?;
+        while let Some(name) = files.next_file().await? {
+            draft.add(&name, files.bytes()).await?;
         }
     } else if content_type.to_lowercase().starts_with("multipart/") {
         let boundary = multer::parse_boundary(content_type).map_err(multipart_error)?;

@@ -54,18 +54,18 @@ pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) ->
         (header::CONTENT_TYPE, "application/octet-stream".into()),
         (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{name}\"")),
     ];
-    let mut body = Body::empty();
-    if request.method != Method::HEAD {
-        // A failure in the first frame can still be a status. A later one cuts the body short of its length.
-        let mut bytes = app.registry.export.stream(prepared, part).await?;
-        let first = bytes.try_next().await?;
-        let sent = app.telemetry.downloaded.clone();
-        let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
-        body = Body::from_stream(one_at_a_time(
-            bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short")),
-        ));
-    }
+    let body = if request.method == Method::HEAD { Body::empty() } else { body_of(app, prepared, part).await? };
     Ok((status, validators, headers, AppendHeaders(content_range), body).into_response())
+}
+
+/// A failure in the first frame can still be a status. A later one cuts the body short.
+pub async fn body_of(app: &App, prepared: Prepared, range: Range<u64>) -> Answer<Body> {
+    let mut bytes = app.registry.export.stream(prepared, range).await?;
+    let first = bytes.try_next().await?;
+    let sent = app.telemetry.downloaded.clone();
+    let bytes = stream::iter(first.map(Ok)).chain(bytes).inspect_ok(move |bytes| sent.inc_by(bytes.len() as u64));
+    let bytes = bytes.inspect_err(|error| tracing::error!(%error, "a download was cut short"));
+    Ok(Body::from_stream(one_at_a_time(bytes)))
 }
 
 /// Says that it has been written, by being dropped.

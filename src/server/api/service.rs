@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use super::App;
 use super::problem::{Answer, Problem};
 use super::query::NoQuery;
+use crate::codec::packet::PACKETS;
 use crate::formats::{FORMATS, limits};
 use crate::records::Totals;
 
@@ -48,6 +49,8 @@ pub struct Info {
     /// The formats that are read.
     formats: Vec<&'static str>,
     download_formats: Vec<&'static str>,
+    /// The types of body in which only what changed is moved.
+    transfers: Vec<&'static str>,
     limits: Limits,
 }
 
@@ -77,6 +80,7 @@ pub async fn info(State(app): State<App>, _: NoQuery) -> Json<Info> {
         auth: app.admission.auth,
         formats: FORMATS.into(),
         download_formats: vec!["safetensors", "pt", "npz", "original"],
+        transfers: vec![PACKETS],
         limits: Limits {
             upload_bytes: app.spool.max_upload,
             files: limits::FILES,
