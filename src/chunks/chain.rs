@@ -15,6 +15,11 @@ fn cost(delta: &Location) -> f64 {
     (LOOKUP + delta.stored_size as f64 / delta.size as f64 / DENSE_SHARE).min(1.0)
 }
 
+/// A delta's codec is not in its row, but a dense one is seldom this small.
+pub(super) fn is_sparse(delta: &Location) -> bool {
+    cost(delta) < 1.0
+}
+
 /// The base for a chunk whose predecessor is `wanted`. After a full chain of sparse deltas, that is the chain's first
 /// chunk, which still differs little. After one of dense deltas there is none.
 pub(super) fn affordable_base(wanted: Digest, locations: &Locations) -> Option<Digest> {
@@ -24,7 +29,7 @@ pub(super) fn affordable_base(wanted: Digest, locations: &Locations) -> Option<D
     if deltas.iter().copied().map(cost).sum::<f64>() <= LIMIT {
         return Some(wanted);
     }
-    deltas.iter().any(|delta| cost(delta) < 1.0).then_some(first.hash)
+    deltas.iter().copied().any(is_sparse).then_some(first.hash)
 }
 
 #[cfg(test)]

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Result;
-use super::packing::{Form, Receiver, Step, prefer_stored};
+use super::packing::{Form, Receiver, Step};
+use super::passing::prefer_stored;
 use super::reader::{BATCH_BYTES, Decoded, Reader, Task};
 use super::source::tasks_of;
 use crate::cpu::Buffer;
@@ -115,7 +116,7 @@ impl FramePlan {
         let cost = plans.iter().map(|plan| plan.cost).sum();
         let receiver = plans.first().and_then(|plan| plan.receiver.clone());
         let tasks = Vec::from_iter(plans.into_iter().flat_map(|plan| plan.tasks));
-        let stored = reader.store.fetch_at(tasks.iter().filter_map(|(_, step)| step.stored()).collect()).await?;
+        let stored = reader.store.stored_packets(&tasks).await?;
         let render = move |batch: Decoded<Step>| {
             let plain = |(step, mut values): (Step, Vec<Bytes>)| step.output.render(values.pop().unwrap_or_default());
             let frame = |count: &usize| match &receiver {

@@ -7,7 +7,7 @@ use std::io;
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
-use super::fetch::Fetched;
+use super::fetch::{Fetched, Locations};
 use super::lease::retry;
 use super::{ChunkStore, Result, chain, index};
 use crate::catalog::{Location, ObjectKey, PackKind};
@@ -92,22 +92,25 @@ impl ChunkStore {
         if chunks.is_empty() {
             return Ok(Written { claimed, pack: None });
         }
-        let encode = |group: Vec<NewChunk>| {
-            let store = self.clone();
-            let locations = locations.clone();
-            cpu::spawn(async move {
-                let bases =
-                    store.fetch(&group.iter().filter_map(|chunk| chunk.base).collect::<Vec<_>>(), &locations).await?;
-                cpu::run(move || group.into_iter().map(|chunk| encode(&chunk, &bases)).collect::<Result<Vec<_>>>())
-                    .await
-            })
-        };
+        let encode = |group: Vec<NewChunk>| cpu::spawn(self.clone().encode_group(group, locations.clone()));
         let groups = cpu::batches(chunks, 2 * BLOCK, |chunk| chunk.data.len());
         let encoded: Vec<Vec<_>> =
             stream::iter(groups).map(encode).buffered(self.groups_at_once()).try_collect().await?;
         let pack = self.put_pack(writer, kind, encoded.into_iter().flatten().collect()).await?;
         let repairs = pack.chunks.iter().filter_map(|chunk| locations.get(&chunk.hash).cloned()).collect();
         Ok(Written { claimed, pack: Some(Pack { repairs, ..pack }) })
+    }
+
+    async fn encode_group(self, group: Vec<NewChunk>, locations: Locations) -> Result<Vec<(Location, Bytes)>> {
+        let received = |chunk: &NewChunk| {
+            let base = locations.get(&chunk.base?)?;
+            Some(placed(chunk.hash, chunk.data.len(), Some(base), self.received_delta(chunk.hash, base.hash)?))
+        };
+        let group = Vec::from_iter(group.into_iter().map(|chunk| (received(&chunk), chunk)));
+        let bases = group.iter().filter(|(ready, _)| ready.is_none()).filter_map(|(_, chunk)| chunk.base);
+        let bases = self.fetch(&Vec::from_iter(bases), &locations).await?;
+        let encode = move |(ready, chunk): (Option<_>, NewChunk)| ready.map_or_else(|| encode(&chunk, &bases), Ok);
+        cpu::run(move || group.into_iter().map(encode).collect()).await
     }
 
     /// Each waits for its bases before it is encoded.
@@ -149,7 +152,7 @@ impl ChunkStore {
         let size = payload.iter().map(|bytes| bytes.len() as u64).sum();
         self.bucket.ensure_room(size)?;
         retry(|| async { Ok(self.catalog.write().await?.new_pack(writer, &key, size).await?) }).await?;
-        self.bucket.put(&key, coalesced(payload)).await?;
+        self.bucket.put(&key, cpu::coalesced(payload)).await?;
         Ok(Pack { key, chunks, repairs: Vec::new() })
     }
 }
@@ -176,10 +179,4 @@ pub(super) fn placed(hash: Digest, size: u64, base: Option<&Location>, encoded: 
         damaged: false,
     };
     (location, encoded.bytes)
-}
-
-/// Joins runs of small buffers, so that each is not a write of its own.
-fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
-    let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
-    runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
 }

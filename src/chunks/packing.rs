@@ -1,7 +1,6 @@
 //! Turns a download into [packets](crate::codec::packet), for a receiver that has some chunks already.
 //!
-//! A stored chunk that the receiver can decode goes out as it is stored, unread: the receiver checks its hash. Anything
-//! else is encoded here. A delta would reveal its base, so bases come only from a version that the receiver may read.
+//! A delta would reveal its base, so bases come only from a version that the receiver may read.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -9,10 +8,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::fetch::Fetched;
+use super::Result;
 use super::reader::Task;
 use super::source::{Part, Source, with_parts};
-use super::{ChunkError, Result};
 use crate::catalog::Location;
 use crate::codec::packet::{Chunk, WORTH_NAMING};
 use crate::cpu::contiguous;
@@ -42,15 +40,10 @@ pub(super) enum Form {
     /// As plain bytes, which among packets are joined with their neighbours.
     Plain,
     Known(Digest),
-    Stored(Location),
+    /// As the links of its chain down to a base that is held, or as it stands alone.
+    Stored(Vec<Location>, Option<Dtype>),
     /// From the values of its task's first part, against those of the second if there is one.
     Encoded(Option<Dtype>),
-}
-
-impl Step {
-    pub fn stored(&self) -> Option<Location> {
-        if let Form::Stored(location) = &self.form { Some(location.clone()) } else { None }
-    }
 }
 
 impl Receiver {
@@ -110,7 +103,7 @@ impl Receiver {
     pub(super) fn pack(
         &self,
         steps: impl Iterator<Item = Result<(Step, Vec<Bytes>)>>,
-        stored: &Fetched,
+        stored: &HashMap<Digest, Chunk>,
     ) -> Result<Vec<Bytes>> {
         let mut out = Vec::new();
         let mut plain = Vec::new();
@@ -122,11 +115,7 @@ impl Receiver {
             match form {
                 Form::Plain => plain.push(output.render(values.pop().unwrap_or_default())),
                 Form::Known(hash) => out.extend(Chunk::known(hash, output.len()).parts()),
-                Form::Stored(Location { hash, size, base, stored_size, .. }) => {
-                    let found = stored.0.get(&hash).filter(|(_, bytes)| bytes.len() as u64 == stored_size);
-                    let (_, bytes) = found.ok_or(ChunkError::Damaged(hash))?;
-                    out.extend(Chunk { hash, size, base, encoded: Some(bytes.clone()) }.parts());
-                }
+                Form::Stored(links, _) => out.extend(stored[&links[0].hash].parts()),
                 Form::Encoded(dtype) => {
                     let rendered = Vec::from_iter(values.into_iter().map(|values| output.clone().render(values)));
                     self.encode(&rendered[0], dtype, rendered.get(1).map(|base| &**base), &mut out)?;
@@ -136,18 +125,4 @@ impl Receiver {
         self.encode(&contiguous(plain), None, None, &mut out)?;
         Ok(out)
     }
-}
-
-/// Lets a task's chunk go as it is stored, if that is whole and no base is at hand, or is a delta on that very base.
-pub(super) fn prefer_stored((parts, mut step): Task<Step>, locate: impl Fn(Digest) -> Option<Location>) -> Task<Step> {
-    let Form::Encoded(dtype) = &mut step.form else { return (parts, step) };
-    let chunks = Option::<Vec<Digest>>::from_iter(parts.iter().map(Part::whole_chunk));
-    let Some(chunks) = chunks.filter(|_| step.output.is_verbatim()) else { return (parts, step) };
-    let Some(location) = locate(chunks[0]) else { return (parts, step) };
-    if location.base == chunks.get(1).copied() && !location.damaged {
-        return (Vec::new(), Step { form: Form::Stored(location), ..step });
-    }
-    // The manifest has no types for the tensors of a side file, which are most often an optimizer's.
-    *dtype = dtype.or((location.base.is_some() || chunks.len() > 1).then_some(Dtype::F32));
-    (parts, step)
 }

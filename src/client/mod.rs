@@ -10,6 +10,7 @@ pub mod progress;
 pub mod pull;
 pub mod push;
 mod resume;
+mod unpack;
 
 use std::fmt::Display;
 use std::sync::Arc;

@@ -160,30 +160,29 @@ impl Attempt<'_> {
         let mut windows = stream::iter(windows).map(pack).buffered(WINDOWS_AT_ONCE);
         let mut tally = Tally::default();
         while let Some(packets) = windows.try_next().await? {
-            for packet in packets {
-                tally.add(&packet);
-                if !self.put(&body, &packet).await {
+            packets.iter().for_each(|packet| tally.add(packet));
+            let chunks = || packets.iter().filter_map(Packet::chunk);
+            self.spared
+                .fetch_add(chunks().filter(|chunk| chunk.encoded.is_none()).map(|chunk| chunk.size).sum(), Relaxed);
+            let parts = cpu::coalesced(packets.iter().flat_map(Packet::parts).collect());
+            let end = bar.position() + chunks().map(|chunk| chunk.size).sum::<u64>();
+            for part in parts {
+                bar.set_position(end.min(bar.position() + part.len() as u64));
+                if !self.put(&body, part).await {
                     return Ok(());
                 }
-                let Some(chunk) = packet.chunk() else { continue };
-                bar.inc(chunk.size);
-                self.spared.fetch_add(if chunk.encoded.is_none() { chunk.size } else { 0 }, Relaxed);
             }
+            bar.set_position(end);
         }
         self.packer.check_unchanged(self.contents)?;
-        self.put(&body, &tally.end()).await;
+        self.put(&body, tally.end().parts().concat().into()).await;
         Ok(())
     }
 
     /// False if the request has ended, which it then explains.
-    async fn put(&self, body: &mpsc::Sender<Bytes>, packet: &Packet) -> bool {
-        for part in packet.parts().into_iter().filter(|part| !part.is_empty()) {
-            self.packer.client.count(part.len() as u64);
-            if body.send(part).await.is_err() {
-                return false;
-            }
-        }
-        true
+    async fn put(&self, body: &mpsc::Sender<Bytes>, part: Bytes) -> bool {
+        self.packer.client.count(part.len() as u64);
+        body.send(part).await.is_ok()
     }
 }
 

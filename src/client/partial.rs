@@ -3,11 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::formats::Region;
 use crate::records::{Digest, Sha256};
+
+/// A file that replaces another is synced as it grows, about this often, so that little is left to wait for at its end.
+const SYNC_EVERY: u64 = 16 << 20;
 
 /// It is locked against other pulls.
 pub struct Partial {
@@ -20,6 +24,11 @@ pub struct Partial {
     pub len: u64,
     /// Of all its bytes, once that has been asked for.
     hasher: Option<Sha256>,
+    /// A crash must not cost the file that is replaced. A new one can be pulled again.
+    must_sync: bool,
+    syncing: Option<JoinHandle<io::Result<()>>>,
+    /// The destination, if that was found to be the download already.
+    same: Option<Region>,
 }
 
 impl Partial {
@@ -33,7 +42,19 @@ impl Partial {
         ensure!(!is_taken, "another pull is writing {}", destination.display());
         let len = file.metadata()?.len();
         let etag = fs::read_to_string(&note).ok().filter(|etag| etag.bytes().all(|byte| byte.is_ascii_graphic()));
-        Ok(Self { file, path, destination, note, etag: etag.unwrap_or_default(), len, hasher: None })
+        let must_sync = destination.exists();
+        Ok(Self {
+            file,
+            path,
+            destination,
+            note,
+            etag: etag.unwrap_or_default(),
+            len,
+            hasher: None,
+            must_sync,
+            syncing: None,
+            same: None,
+        })
     }
 
     fn unwritable(&self) -> String {
@@ -58,11 +79,25 @@ impl Partial {
     /// Takes the SHA-256 from now on, beginning with what is there.
     pub fn hash(&mut self) -> io::Result<()> {
         if self.hasher.is_none() {
-            let mut hasher = Sha256::new();
-            Region::whole(self.file.try_clone()?)?.for_each_block(|block| hasher.update(block))?;
-            self.hasher = Some(hasher);
+            self.hasher = Some(hashed(&Region::whole(self.file.try_clone()?)?)?);
         }
         Ok(())
+    }
+
+    /// The file that it would replace.
+    pub fn replaced(&self) -> Option<Region> {
+        File::open(&self.destination).and_then(Region::whole).ok()
+    }
+
+    /// Leaves that file in place, in its stead.
+    pub fn settle_for(&mut self, file: Region) -> Result<()> {
+        self.hasher = self.hasher.as_ref().map(|_| hashed(&file)).transpose()?;
+        self.same = Some(file);
+        Ok(())
+    }
+
+    pub fn size(&self) -> u64 {
+        self.same.as_ref().map_or(self.len, Region::len)
     }
 
     pub fn sha256(&self) -> Option<Digest> {
@@ -72,19 +107,40 @@ impl Partial {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).with_context(|| self.unwritable())?;
         self.hasher.iter_mut().for_each(|hasher| hasher.update(bytes));
+        let before = self.len;
         self.len += bytes.len() as u64;
+        let is_due = self.must_sync && before / SYNC_EVERY < self.len / SYNC_EVERY;
+        if is_due && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.await_sync()?;
+            let file = self.file.try_clone()?;
+            self.syncing = Some(thread::spawn(move || file.sync_data()));
+        }
         Ok(())
     }
 
+    /// The system reports a failed write to one sync alone.
+    fn await_sync(&mut self) -> Result<()> {
+        let outcome = self.syncing.take().map(|thread| thread.join().expect("a sync does not panic"));
+        outcome.unwrap_or(Ok(())).with_context(|| self.unwritable())
+    }
+
     pub fn finish(&mut self) -> Result<()> {
-        // A crash must not cost the file that is replaced. A new one can be pulled again.
-        if self.destination.exists() {
+        if self.same.is_some() {
+            return Ok(());
+        }
+        if self.must_sync {
             self.file.sync_all().with_context(|| self.unwritable())?;
+            self.await_sync()?;
         }
         fs::rename(&self.path, &self.destination).with_context(|| self.unwritable())?;
         fs::remove_file(&self.note).ok();
         Ok(())
     }
+}
+
+fn hashed(file: &Region) -> io::Result<Sha256> {
+    let mut hasher = Sha256::new();
+    file.for_each_block(|block| hasher.update(block)).map(|()| hasher)
 }
 
 impl Drop for Partial {

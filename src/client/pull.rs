@@ -10,21 +10,19 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use bytesize::ByteSize;
-use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use futures_util::stream::{StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
 use reqwest::header::{IF_RANGE, RANGE};
 use reqwest::{Method, Response, StatusCode, Url};
 use serde::Deserialize;
 
-use super::base::{Held, read};
+use super::base::Held;
 use super::partial::Partial;
+use super::unpack::{self, Batches};
 use super::{Client, Failure, files, header, number, progress};
-use crate::codec::packet::{BASE_HEADER, Packet, PacketError, SIZE_HEADER, START_HEADER, packets};
-use crate::cpu;
+use crate::codec::packet::{BASE_HEADER, SIZE_HEADER, START_HEADER, packets};
 use crate::manifest::Download;
 use crate::records::{Digest, FileInfo, Version};
-
-const BATCHES_AT_ONCE: usize = 8;
 
 pub struct Pulled {
     pub path: PathBuf,
@@ -47,12 +45,6 @@ struct Checksum {
     sha256: Digest,
 }
 
-impl From<PacketError> for Failure {
-    fn from(error: PacketError) -> Self {
-        Self::new("damaged", error.to_string())
-    }
-}
-
 impl Puller<'_> {
     /// By number, so that it stays the same version even if an alias moves meanwhile.
     fn route(&self, rest: &[&str]) -> Url {
@@ -65,7 +57,7 @@ impl Puller<'_> {
         let segments: Vec<&str> = ["files"].into_iter().chain(file.name.split('/')).collect();
         let partial = Partial::open(files::destination(&path)?)?;
         let pulled = self.fetch(self.route(&segments), partial, held, async |_| Ok(file.sha256)).await?;
-        Ok(Pulled { path, size: pulled.len, sha256: Some(file.sha256) })
+        Ok(Pulled { path, size: pulled.size(), sha256: Some(file.sha256) })
     }
 
     pub async fn weights(&self, download: &Download, path: PathBuf, held: Held) -> Result<Pulled> {
@@ -81,7 +73,7 @@ impl Puller<'_> {
         // The server may have to read everything for it, so it has no time limit.
         let ask = async || client.read::<Checksum>(client.send(client.request(Method::GET, &checksum)).await?).await;
         let pulled = self.fetch(url, partial, held, async |bar| Ok(client.retrying(bar, &ask).await?.sha256)).await?;
-        Ok(Pulled { path, size: pulled.len, sha256: pulled.sha256() })
+        Ok(Pulled { path, size: pulled.size(), sha256: pulled.sha256() })
     }
 
     async fn fetch(
@@ -156,7 +148,11 @@ impl Fetch<'_> {
 
     async fn attempt(&mut self) -> Result<()> {
         let client = self.puller.client;
-        let Some(mut body) = self.request().await? else { return Ok(()) };
+        let body = match self.held.clone() {
+            Some(held) => self.request_packets(held).await?,
+            None => self.request_plain().await?,
+        };
+        let Some(mut body) = body else { return Ok(()) };
         while let Some(parts) = client.unless_stalled(&self.bar, body.try_next()).await? {
             parts.iter().try_for_each(|bytes| self.partial.write(bytes))?;
             self.bar.set_position(self.partial.len);
@@ -164,27 +160,34 @@ impl Fetch<'_> {
         Ok(())
     }
 
-    /// The bytes that follow those of the partial file, if any do.
-    async fn request(&mut self) -> Result<Option<BoxStream<'static, Result<Vec<Bytes>, Failure>>>> {
+    /// The plain bytes that follow those of the partial file, if any do.
+    async fn request_plain(&mut self) -> Result<Option<Batches<Bytes>>> {
         let client = self.puller.client;
         let Partial { etag, len, .. } = &self.partial;
-        let mut request = client.request(if self.held.is_some() { Method::POST } else { Method::GET }, &self.url);
-        self.is_continued = self.partial.can_continue();
-        if self.is_continued {
-            request = match self.held {
-                Some(_) => request.header(IF_RANGE, etag).header(START_HEADER, *len),
-                None => request.header(IF_RANGE, etag).header(RANGE, format!("bytes={len}-")),
-            };
+        let mut request = client.request(Method::GET, &self.url);
+        if self.partial.can_continue() {
+            request = request.header(IF_RANGE, etag).header(RANGE, format!("bytes={len}-"));
         }
-        let Some(held) = self.held.clone() else {
-            let response = match client.send(request).await {
-                Err(failure) if failure.status == Some(416) => return Ok(None),
-                response => response?,
-            };
-            let start = if response.status() == StatusCode::PARTIAL_CONTENT { *len } else { 0 };
-            self.begin(&response, start, start.saturating_add(response.content_length().unwrap_or(0)))?;
-            return Ok(Some(client.body(response).map_ok(|bytes| vec![bytes]).boxed()));
+        let response = match client.send(request).await {
+            Err(failure) if failure.status == Some(416) => {
+                self.is_continued = true;
+                return Ok(None);
+            }
+            response => response?,
         };
+        let start = if response.status() == StatusCode::PARTIAL_CONTENT { *len } else { 0 };
+        self.begin(&response, start, start.saturating_add(response.content_length().unwrap_or(0)))?;
+        Ok(Some(client.body(response).map_ok(|bytes| vec![bytes]).boxed()))
+    }
+
+    /// The same from packets. Nothing, if the destination is the download already.
+    async fn request_packets(&mut self, held: Arc<Held>) -> Result<Option<Batches<Bytes>>> {
+        let client = self.puller.client;
+        let Partial { etag, len, .. } = &self.partial;
+        let mut request = client.request(Method::POST, &self.url);
+        if self.partial.can_continue() {
+            request = request.header(IF_RANGE, etag).header(START_HEADER, *len);
+        }
         if let Some(number) = self.puller.held_version {
             request = request.header(BASE_HEADER, number);
         }
@@ -192,11 +195,14 @@ impl Fetch<'_> {
         let start = number(&response, START_HEADER).filter(|start| [0, *len].contains(start));
         let (start, size) = start.zip(number(&response, SIZE_HEADER)).ok_or_else(|| client.unexpected("no packets"))?;
         self.begin(&response, start, size)?;
-        let start = move |batch: Result<Vec<Packet>, Failure>| {
-            let held = held.clone();
-            cpu::run(move || batch?.iter().map(|packet| Ok(decode(packet, &held)?)).collect())
-        };
-        Ok(Some(packets(client.body(response)).map(start).buffered(BATCHES_AT_ONCE).boxed()))
+        let mut packets = packets(client.body(response)).boxed();
+        if let Some(file) = self.partial.replaced().filter(|file| start == 0 && file.len() == size) {
+            match unpack::unless_same(packets, file.clone(), client, &self.bar).await? {
+                Some(all) => packets = all,
+                None => return self.partial.settle_for(file).map(|()| None),
+            }
+        }
+        Ok(Some(unpack::decoded(packets, held)))
     }
 
     fn begin(&mut self, response: &Response, start: u64, size: u64) -> Result<()> {
@@ -211,12 +217,4 @@ impl Fetch<'_> {
         self.bar.reset_eta();
         Ok(())
     }
-}
-
-/// A held chunk is read again here, and may have changed since it was hashed.
-fn decode(packet: &Packet, held: &Held) -> Result<Bytes, PacketError> {
-    let chunk = packet.chunk().ok_or(PacketError::Malformed)?;
-    let needed = chunk.needs().and_then(|hash| read(held.get(&hash)?).ok());
-    let needed = needed.filter(|bytes| chunk.encoded.is_some() || Digest::of(bytes) == chunk.hash);
-    chunk.decode(needed.map(Bytes::from).as_ref())
 }

@@ -29,7 +29,7 @@ thread_local! {
     static BITS: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Mapping {
     /// Bytes per element: 1, 2 or 4.
     pub width: u8,

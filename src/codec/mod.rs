@@ -25,6 +25,8 @@ const SPARSE: u8 = 4;
 
 /// A delta must be at most this share of the chunk's size without one.
 const DELTA_WORTH: f64 = 0.95;
+/// A sparse delta is small if its chunk is this many times its size, and is then worth it without an estimate.
+const SMALL_SPARSE: usize = 16;
 
 fn invalid() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the chunk does not decode")
@@ -51,14 +53,14 @@ fn encode_unproven(plain: &[u8], dtype: Option<Dtype>, base: Option<&[u8]>) -> i
     // With room for what zstd asks to have free, so that the buffer never grows.
     let mut out = Vec::with_capacity(plain.len() + plain.len() / 64 + 1024);
     if let Some((element, base)) = element.zip(base).filter(|(_, base)| base.len() == plain.len()) {
-        let budget = (DELTA_WORTH * planes::estimate(plain, element)) as usize;
+        let budget = || (DELTA_WORTH * planes::estimate(plain, element)) as usize;
         let is_worth_it = if sparse::suits(plain, base, element) {
             out.push(SPARSE);
             sparse::encode(plain, base, element, &mut out)?;
-            out.len() <= budget
+            out.len() <= plain.len() / SMALL_SPARSE || out.len() <= budget()
         } else {
             out.push(DELTA);
-            delta::encode(plain, base, element, budget, &mut out)?
+            delta::encode(plain, base, element, budget(), &mut out)?
         };
         if !is_worth_it {
             out.clear();
@@ -93,6 +95,15 @@ pub fn recode(delta: &[u8], plain: &[u8], base: Option<&[u8]>) -> io::Result<Enc
     let [DELTA | SPARSE, delta @ ..] = delta else { return Err(invalid()) };
     let attempts = delta::elements(delta).map(|element| encode(plain, Some(element), base));
     attempts.collect::<io::Result<Vec<_>>>()?.into_iter().min_by_key(|encoded| encoded.bytes.len()).ok_or_else(invalid)
+}
+
+/// One sparse delta in place of a chain of them, on a chunk of `len` bytes, in any order. It is written anew even from
+/// one link. Nothing if a link is of another kind, or if the result is not small.
+pub fn combine(links: &[&[u8]], len: usize) -> Option<Bytes> {
+    let deltas: Option<Vec<&[u8]>> = links.iter().map(|link| link.strip_prefix(&[SPARSE])).collect();
+    let mut out = vec![SPARSE];
+    sparse::combine(&deltas?, len, &mut out).ok()?;
+    (out.len() <= len / SMALL_SPARSE).then(|| out.into())
 }
 
 /// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.
@@ -156,6 +167,24 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded(100))]
+
+        #[test]
+        fn a_chain_combines_to_the_delta_between_its_ends(
+            dtype in prop::sample::select(Dtype::ALL),
+            steps in prop::collection::vec(prop::collection::vec((0..24_usize, any::<u8>()), 0..20), 1..5),
+        ) {
+            let delta = |new: &[u8], old: &[u8]| encode(new, Some(dtype), Some(old)).unwrap().bytes;
+            let first = weights(1, 1024, 0.0);
+            let mut last = first.clone();
+            let mut links = Vec::new();
+            for edits in steps {
+                let before = last.clone();
+                edits.into_iter().for_each(|(at, byte)| last[at] = byte);
+                links.push(delta(&last, &before));
+            }
+            let links = Vec::from_iter(links.iter().map(|link| &**link));
+            prop_assert_eq!(combine(&links, first.len()), Some(delta(&last, &first)));
+        }
 
         #[test]
         fn any_changes_come_back_and_any_sparse_delta_is_safe(input in prop::collection::vec(any::<u8>(), 0..400)) {

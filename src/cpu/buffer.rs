@@ -47,6 +47,12 @@ pub fn contiguous(mut pieces: Vec<Bytes>) -> Bytes {
     if pieces.len() == 1 { pieces.remove(0) } else { Buffer::joined(&pieces).into() }
 }
 
+/// Joins runs of small buffers, so that each is not a write of its own.
+pub fn coalesced(buffers: Vec<Bytes>) -> Vec<Bytes> {
+    let runs = buffers.chunk_by(|a, b| a.len().max(b.len()) < 32 << 10);
+    runs.map(|run| if let [only] = run { only.clone() } else { run.concat().into() }).collect()
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         if self.bytes.len() == CAPACITY {

@@ -5,7 +5,7 @@ mod buffer;
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-pub use buffer::{Buffer, contiguous};
+pub use buffer::{Buffer, coalesced, contiguous};
 use futures_util::stream::{self, Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;

@@ -59,7 +59,12 @@ def test_a_run_moves_and_stores_only_its_changes(server, moved, model, seed, tmp
         assert server.version(model)["stored_bytes"] / size < 0.003
         assert pull(step + 1) < 0.005
     assert moved(server, "push", "7", f"{model}-copy") / size < 0.002
-    assert pull(8) < 0.002
+    written = (tmp_path / "w").stat().st_ino
+    assert pull(8) < 0.002 and (tmp_path / "w").stat().st_ino == written and not list(tmp_path.glob("w.*"))
+    with open(tmp_path / "w", "r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"!")
+    assert pull(8) < 0.003
     assert pull(8, "behind") < 0.02
     assert pull(3) < 0.02
     assert 0.6 < pull(8, "new") < 0.7

@@ -84,8 +84,9 @@ impl ForecastWriter {
 }
 
 fn scan((pieces, chunk): (Vec<Bytes>, ForecastChunk)) -> (ForecastChunk, Bytes, Scanned) {
-    let bytes = Buffer::joined(&pieces);
+    // A small chunk is copied, so that it does not keep a large frame alive.
+    let bytes = if chunk.len() >= BLOCK / 2 { cpu::contiguous(pieces) } else { Buffer::joined(&pieces).into() };
     assert_eq!(bytes.len() as u64, chunk.len(), "a forecast lists only chunks that are held");
     let scanned = Scanned::of(&bytes, Some(chunk.dtype));
-    (chunk, bytes.into(), scanned)
+    (chunk, bytes, scanned)
 }

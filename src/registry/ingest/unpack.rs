@@ -124,13 +124,15 @@ impl Unpacker {
         let size = batch.iter().filter_map(Packet::chunk).map(|chunk| chunk.size).sum();
         let share = Arc::new(self.ingest.chunks.memory.charge(Use::Upload, size));
         let inbox = self.inbox.clone();
+        let store = self.ingest.chunks.clone();
         let decode = move || {
             let mut items = Vec::new();
             for packet in batch {
                 match packet {
                     Packet::File(name) => items.push(Item::File(name)),
                     Packet::Chunk(chunk) => {
-                        let plain = chunk.decode(chunk.needs().and_then(|hash| needed.get(&hash)))?;
+                        let needed = chunk.needs().and_then(|hash| needed.get(&hash));
+                        let plain = store.decode_received(chunk, needed)?;
                         items.push(Item::Bytes(plain, share.clone()));
                     }
                     Packet::End(_) => {}
