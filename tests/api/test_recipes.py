@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from urllib.parse import parse_qs
 import pytest
 import torch
 import yaml
-from support.checkpoints import assert_same, state
+from support.checkpoints import assert_same, cast, state
 from support.client import Client, ok
 from support.deployment import ROOT, binary, environment
+from support.process import Process
 
 
 def blocks(page, language):
@@ -246,3 +248,31 @@ def test_a_run_that_every_rank_published_resumes_with_the_same_losses(embedded_d
     assert len(first) == 6 and second == first[4:]
     version = server.version("toy")
     assert (version["step"], len(version["files"]), version["weights"]["parameters"]) == (4, 3, 50)
+
+
+def test_a_worker_follows_its_trainer_by_differences(embedded_deployment, env, tmp_path, monkeypatch, capfd):
+    env["STATEHOUSE_URL"] = embedded_deployment.serve().url
+    for name in ("PATH", "STATEHOUSE_URL"):
+        monkeypatch.setenv(name, env[name])
+    monkeypatch.chdir(tmp_path)
+    recipe = {}
+    exec("".join(blocks("docs/transfers.md", "python")), recipe)
+    torch.manual_seed(0)
+    trained = torch.nn.Linear(1024, 512)
+    optimizer = torch.optim.AdamW(trained.parameters(), lr=1e-6)
+    worker = torch.nn.Linear(1024, 512).bfloat16()
+    steps = recipe["newest"](worker)
+    follower = Process(shlex.split(blocks("docs/transfers.md", "sh")[0]), tmp_path / "follower", env=env)
+    try:
+        for step in (1, 2, 3):
+            trained(torch.randn(8, 1024)).square().mean().backward()
+            optimizer.step()
+            recipe["publish"]("policy", trained, step)
+            follower.wait_until(lambda step=step: f"policy@{step}" in follower.output, "the pull")
+            assert next(steps) == next(steps) == step
+            assert_same(worker.state_dict(), cast(trained.state_dict(), torch.bfloat16))
+    finally:
+        follower.kill()
+    for printed in (capfd.readouterr().out, follower.output):
+        first, *later = map(float, re.findall(r"([\d.]+) KiB transferred", printed))
+        assert len(later) == 2 and max(later) < first / 20
