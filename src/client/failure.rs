@@ -14,7 +14,7 @@ pub struct Failure {
     pub detail: String,
     /// The rest of a server's problem, such as a gate's `checks`.
     #[serde(flatten)]
-    more: Map<String, Value>,
+    more: Box<Map<String, Value>>,
     #[serde(skip)]
     pub retry_after: Option<Duration>,
 }
