@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use zip::write::SimpleFileOptions;
 
 use crate::codec::packet::Packet;
-use crate::codec::{combine, decode, encode};
+use crate::codec::{combine, decode, encode, is_as_written_here};
 use crate::formats::{
     Checkpoint, Forecast, ReadError, Region, Scratch, Upload, UploadedFile, read_values, storages_alone,
 };
@@ -65,6 +65,9 @@ pub fn packets(input: &[u8]) {
         let first = decoded();
         changed(&base[..size.min(512)]);
         assert_eq!(first, decoded());
+        if is_as_written_here(encoded, size) {
+            assert_eq!(first, decode(encoded, size, None).ok().map(|plain| plain.to_vec()));
+        }
         if let Some(rewritten) = combine(&[encoded], size) {
             assert_eq!(first, decode(&rewritten, size, Some(&base)).ok().map(|plain| plain.to_vec()));
         }

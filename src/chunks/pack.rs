@@ -103,8 +103,8 @@ impl ChunkStore {
 
     async fn encode_group(self, group: Vec<NewChunk>, locations: Locations) -> Result<Vec<(Location, Bytes)>> {
         let received = |chunk: &NewChunk| {
-            let base = locations.get(&chunk.base?)?;
-            Some(placed(chunk.hash, chunk.data.len(), Some(base), self.received_delta(chunk.hash, base.hash)?))
+            let base = chunk.base.map(|hash| &locations[&hash]);
+            Some(placed(chunk.hash, chunk.data.len(), base, self.take_received(chunk.hash, chunk.base)?))
         };
         let group = Vec::from_iter(group.into_iter().map(|chunk| (received(&chunk), chunk)));
         let bases = group.iter().filter(|(ready, _)| ready.is_none()).filter_map(|(_, chunk)| chunk.base);

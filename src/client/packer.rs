@@ -29,7 +29,7 @@ use crate::tensor::{BLOCK, Dtype};
 
 /// Each holds its bytes and their bases, so these two bound the memory of a push.
 const WINDOW_BYTES: u64 = 6 * BLOCK;
-const WINDOWS_AT_ONCE: usize = 8;
+const MOST_WINDOWS: usize = 8;
 
 pub struct Packer {
     client: Client,
@@ -157,7 +157,7 @@ impl Attempt<'_> {
         let Packer { client, .. } = self.packer;
         let windows = cpu::batches(self.packer.items(self.contents), WINDOW_BYTES, Item::len);
         let pack = |window| cpu::spawn(pack(client.clone(), window, self.may_name));
-        let mut windows = stream::iter(windows).map(pack).buffered(WINDOWS_AT_ONCE);
+        let mut windows = stream::iter(windows).map(pack).buffered(MOST_WINDOWS.min(cpu::threads() + 3));
         let mut tally = Tally::default();
         while let Some(packets) = windows.try_next().await? {
             packets.iter().for_each(|packet| tally.add(packet));

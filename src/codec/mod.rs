@@ -106,6 +106,11 @@ pub fn combine(links: &[&[u8]], len: usize) -> Option<Bytes> {
     (out.len() <= len / SMALL_SPARSE).then(|| out.into())
 }
 
+/// Whether a tensor's chunk of `len` bytes stands alone, and is coded as this processor writes it and reads it fastest.
+pub fn is_as_written_here(encoded: &[u8], len: usize) -> bool {
+    matches!(encoded, [PLANES, rest @ ..] if planes::has_code_tree(rest, len) == partition::is_accelerated())
+}
+
 /// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.
 pub fn decode(encoded: &[u8], len: usize, base: Option<&[u8]>) -> io::Result<Buffer> {
     let mut plain = Buffer::dirty(len);
@@ -221,6 +226,21 @@ mod tests {
             assert!(encoded[0] == SPARSE && encoded.len() < 64, "{dtype:?}");
             assert_eq!(*decode_link(&encoded, base.len(), Some(Buffer::joined(&[&base]))).unwrap(), plain);
             assert!(!recode(&encoded, &plain, None).unwrap().is_delta);
+        }
+    }
+
+    #[test]
+    fn an_encoding_from_the_other_kind_of_processor_is_told_apart() {
+        let exponents = Vec::from_iter(weights(1, 40_000, 0.0).into_iter().skip(3).step_by(4));
+        let counts = std::array::from_fn(|byte| exponents.iter().filter(|it| usize::from(**it) == byte).count() as u32);
+        let mut tree = Vec::new();
+        let mut frame = Vec::new();
+        code_tree::encode(&exponents, &counts, &mut tree);
+        planes::compress(&exponents, Effort::Huffman, &mut frame).unwrap();
+        for (section, is_tree) in [(tree, true), (frame, false)] {
+            let encoded = [&[PLANES, 1, 0][..], &(section.len() as u32).to_le_bytes(), &section].concat();
+            assert_eq!(*decode(&encoded, exponents.len(), None).unwrap(), exponents);
+            assert_eq!(is_as_written_here(&encoded, exponents.len()), is_tree == partition::is_accelerated());
         }
     }
 

@@ -136,11 +136,23 @@ pub fn write_section(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     Ok(())
 }
 
+fn take_section<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (len, rest) = input.split_first_chunk()?;
+    *input = rest;
+    input.split_off(..u32::from_le_bytes(*len) as usize)
+}
+
+/// Whether any plane of a chunk of `len` bytes is one.
+pub fn has_code_tree(encoded: &[u8], len: usize) -> bool {
+    let &[width @ 1..=8, _, ref rest @ ..] = encoded else { return false };
+    let mut rest = rest;
+    let sections = std::iter::from_fn(|| take_section(&mut rest)).take(width.into());
+    sections.filter(|section| section.len() != len / usize::from(width)).any(code_tree::detect)
+}
+
 /// The next section's contents, which are as long as `scratch` and are put there only if they must be decompressed.
 pub fn read_section<'a>(input: &mut &'a [u8], scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
-    let (len, rest) = input.split_first_chunk().ok_or_else(invalid)?;
-    let (section, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize).ok_or_else(invalid)?;
-    *input = rest;
+    let section = take_section(input).ok_or_else(invalid)?;
     if section.len() == scratch.len() {
         return Ok(section);
     }

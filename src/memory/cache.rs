@@ -120,6 +120,16 @@ impl Cache {
         self.known.lock().remove(&(TypeId::of::<T>(), key));
     }
 
+    /// The key's value, which is then no longer kept.
+    pub fn take<T: Any + Send + Sync>(&self, key: Digest) -> Option<Arc<T>> {
+        let value = self.get(key)?;
+        let mut kept = self.kept.lock();
+        if let Some(&number) = kept.by_address.get(&address(&value)) {
+            kept.remove(number);
+        }
+        Some(value)
+    }
+
     /// Keeps a value for some seconds from now, or until the room is needed.
     pub fn keep<T: Any + Send + Sync>(&self, value: &Arc<T>, seconds: u64) {
         let entry = Entry { value: value.clone(), fresh_until: 0, expires: self.ledger.now() + seconds };

@@ -74,6 +74,17 @@ def test_a_hash_reveals_and_grants_nothing_beyond_a_tokens_models(admin):
     assert missing(admin, SECRET) == [0]
 
 
+def test_a_clients_encoding_is_stored_only_if_its_token_is_for_all_models(admin):
+    stored = admin.publish("first", FILE)["stored_bytes"]
+    padded = packets.chunk(digest(SECRET), len(SECRET), pull(admin, "first").encoded + bytes(1000))
+    ok(admin.delete("/v1/models/first"), 204)
+    for client, added in ((holder(admin, "write", models=["m"]), 0), (holder(admin, "write"), 1000)):
+        collect(admin, grace=0)
+        assert ok(publish(client, "m", padded), 201).json()["stored_bytes"] == stored + added
+        assert admin.original("m") == FILE and fsck(admin)["ok"]
+        ok(admin.delete("/v1/models/m"), 204)
+
+
 def test_what_a_broken_push_sent_is_kept_for_its_own_token_until_it_is_used(admin, deployment):
     sender, other = holder(admin, "write"), holder(admin, "write")
     named = packets.chunk(digest(SECRET), len(SECRET))

@@ -1,7 +1,7 @@
 //! Turns a push's [packets](crate::codec::packet) back into its files' bytes, which then go the way of any upload.
 //!
-//! Nothing that a client says is believed. Each chunk is decoded and hashed, and is encoded anew when it is stored. A
-//! chunk that the token may not read is treated exactly as one that is not there.
+//! Nothing that a client says is believed. Each chunk is decoded and hashed. One that the token may not read is
+//! treated exactly as one that is not there.
 
 use std::collections::{HashMap, HashSet};
 use std::pin::Pin;
@@ -125,6 +125,7 @@ impl Unpacker {
         let share = Arc::new(self.ingest.chunks.memory.charge(Use::Upload, size));
         let inbox = self.inbox.clone();
         let store = self.ingest.chunks.clone();
+        let reach = self.reach.clone();
         let decode = move || {
             let mut items = Vec::new();
             for packet in batch {
@@ -132,7 +133,7 @@ impl Unpacker {
                     Packet::File(name) => items.push(Item::File(name)),
                     Packet::Chunk(chunk) => {
                         let needed = chunk.needs().and_then(|hash| needed.get(&hash));
-                        let plain = store.decode_received(chunk, needed)?;
+                        let plain = store.decode_received(chunk, needed, &reach)?;
                         items.push(Item::Bytes(plain, share.clone()));
                     }
                     Packet::End(_) => {}
