@@ -52,7 +52,8 @@ class Race:
         measure.warm(file, base or file)
         size = file.stat().st_size
         self._time("curl", what, size, *measure.CURL, "--upload-file", file, self.plain.publish_url(model))
-        self._time("embedded", what, size, *self._command("push", file, model, *(["--base", base] if base else [])))
+        flags = [f"--base={base}"] if base else []
+        self._time("embedded", what, size, *self._command("push", file, model, *flags))
         stored = self.ours.server.version(model)["files"][0]["sha256"]
         measure.check(stored == self.plain.server.version(model)["files"][0]["sha256"], f"{what} stored other bytes")
 

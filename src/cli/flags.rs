@@ -40,7 +40,7 @@ pub struct Saving {
     /// A local copy of an earlier version, as a file or a folder. Only the differences from it are moved
     #[arg(long, env = "STATEHOUSE_BASE", value_name = "FILE")]
     pub base: Option<PathBuf>,
-    /// Move every byte as it is, as curl does
+    /// Move every byte as it is, as curl does; not with --base
     #[arg(long, env = "STATEHOUSE_PLAIN", conflicts_with = "base")]
     pub plain: bool,
 }

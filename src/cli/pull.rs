@@ -10,6 +10,7 @@ use serde_json::json;
 use super::flags::{Remote, Saving, duration};
 use super::output;
 use crate::client::base::{self, Base};
+use crate::client::partial::Taken;
 use crate::client::pull::{Pulled, Puller};
 use crate::client::{Client, Failure, files, progress};
 use crate::formats::UploadedFile;
@@ -83,7 +84,9 @@ impl Pull {
                 }
                 anyhow::Ok(version)
             };
-            let outcome = update.await.map_err(Failure::of);
+            let outcome = update.await;
+            let is_taken = outcome.as_ref().is_err_and(|error| error.is::<Taken>());
+            let outcome = outcome.map_err(Failure::of);
             // A pull that keeps failing would otherwise read its file and load the registry without a pause.
             let is_fault = outcome.as_ref().is_err_and(|failure| !matches!(failure.status, Some(404 | 409)));
             let pause = if is_fault { self.interval * AFTER_FAULT } else { self.interval };
@@ -92,7 +95,7 @@ impl Pull {
                     current = Some(version);
                     reported.clear();
                 }
-                Err(failure) if !failure.may_pass() => return Err(failure.into()),
+                Err(failure) if !failure.may_pass() && !is_taken => return Err(failure.into()),
                 Err(failure) if failure.detail == reported => {}
                 Err(failure) => {
                     progress::note(&format!("waiting: {failure}"));
@@ -111,9 +114,9 @@ impl Pull {
         let puller = Puller { client, version, as_packets, held_version, wants_sha256: as_json };
         let stated_base = self.saving.base.as_deref().filter(|_| previous.is_none());
         let base = async |targets: &[(&str, PathBuf)]| {
-            let files = match stated_base {
+            let files = match stated_base.and_then(base::list) {
                 _ if !as_packets => Vec::new(),
-                Some(path) => base::list(path),
+                Some(files) => files,
                 None => targets.iter().filter_map(|(name, path)| existing(name, path)).collect(),
             };
             Base::new(files, &Vec::from_iter(targets.iter().map(|(name, _)| *name)), Reading::default()).await

@@ -80,7 +80,7 @@ impl Push {
             files => files::list(files)?,
         };
         if !self.saving.plain && !upload.files.is_empty() && client.takes_packets().await? {
-            let base = self.saving.base.as_deref().map(base::list).unwrap_or_default();
+            let base = self.saving.base.as_deref().and_then(base::list).unwrap_or_default();
             let packer = Packer::new(&client, upload.clone(), base, &self.options.reading).await?;
             match self.send(&client, &Outgoing::Packets(packer), as_json).await.map_err(Failure::of) {
                 Err(failure) if failure.is_proxys_limit() => {

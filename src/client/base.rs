@@ -28,9 +28,11 @@ pub fn read(region: &Region) -> std::io::Result<Buffer> {
 }
 
 /// The files of a `--base`. A transfer goes ahead without one that cannot be read, as at a run's first step.
-pub fn list(path: &Path) -> Vec<UploadedFile> {
-    let warn = |error: &anyhow::Error| progress::note(&format!("warning: going on without --base: {error:#}"));
-    files::list(&[path.into()]).inspect_err(warn).map(|upload| upload.files).unwrap_or_default()
+pub fn list(path: &Path) -> Option<Vec<UploadedFile>> {
+    let warn = |error: &anyhow::Error| {
+        progress::note(&format!("warning: going on without --base {}: {error:#}", path.display()))
+    };
+    files::list(&[path.into()]).inspect_err(warn).map(|upload| upload.files).ok()
 }
 
 impl Base {

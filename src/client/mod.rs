@@ -5,7 +5,7 @@ pub mod draft;
 mod failure;
 pub mod files;
 pub mod packer;
-mod partial;
+pub mod partial;
 pub mod progress;
 pub mod pull;
 pub mod push;

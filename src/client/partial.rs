@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
 
@@ -12,6 +13,10 @@ use crate::records::{Digest, Sha256};
 
 /// A file that replaces another is synced as it grows, about this often, so that little is left to wait for at its end.
 const SYNC_EVERY: u64 = 16 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("another pull is writing {}", .0.display())]
+pub struct Taken(PathBuf);
 
 /// It is locked against other pulls.
 pub struct Partial {
@@ -39,8 +44,10 @@ impl Partial {
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
         // Some network file systems have no locks, and a pull there goes ahead without.
         let is_taken = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock));
-        ensure!(!is_taken, "another pull is writing {}", destination.display());
-        let len = file.metadata()?.len();
+        let opened = file.metadata()?;
+        // The pull that had the lock may have given the file its final name since it was opened here.
+        let is_in_place = fs::metadata(&path).is_ok_and(|named| named.ino() == opened.ino());
+        ensure!(!is_taken && is_in_place, Taken(destination));
         let etag = fs::read_to_string(&note).ok().filter(|etag| etag.bytes().all(|byte| byte.is_ascii_graphic()));
         let must_sync = destination.exists();
         Ok(Self {
@@ -49,7 +56,7 @@ impl Partial {
             destination,
             note,
             etag: etag.unwrap_or_default(),
-            len,
+            len: opened.len(),
             hasher: None,
             must_sync,
             syncing: None,
@@ -127,6 +134,10 @@ impl Partial {
     pub fn finish(&mut self) -> Result<()> {
         if self.same.is_some() {
             return Ok(());
+        }
+        if let Ok(replaced) = fs::metadata(&self.destination) {
+            // Some file systems have no permissions.
+            self.file.set_permissions(replaced.permissions()).ok();
         }
         if self.must_sync {
             self.file.sync_all().with_context(|| self.unwritable())?;

@@ -29,17 +29,20 @@ impl From<PacketError> for Failure {
 pub fn decoded(packets: Batches<Packet>, held: Arc<Held>) -> Batches<Bytes> {
     let start = move |batch: Result<Vec<Packet>, Failure>| {
         let held = held.clone();
-        cpu::run(move || batch?.iter().map(|packet| Ok(decode(packet, &held)?)).collect())
+        cpu::run(move || batch?.iter().map(|packet| decode(packet, &held)).collect())
     };
     packets.map(start).buffered(BATCHES_AT_ONCE).boxed()
 }
 
 /// A held chunk is read again here, and may have changed since it was hashed.
-fn decode(packet: &Packet, held: &Held) -> Result<Bytes, PacketError> {
+fn decode(packet: &Packet, held: &Held) -> Result<Bytes, Failure> {
     let chunk = packet.chunk().ok_or(PacketError::Malformed)?;
     let needed = chunk.needs().and_then(|hash| read(held.get(&hash)?).ok());
     let needed = needed.filter(|bytes| chunk.encoded.is_some() || Digest::of(bytes) == chunk.hash);
-    chunk.decode(needed.map(Bytes::from).as_ref())
+    chunk.decode(needed.map(Bytes::from).as_ref()).map_err(|error| match chunk.needs() {
+        Some(_) => Failure::new("damaged", format!("{error}, or the local file that it builds on has changed")),
+        None => error.into(),
+    })
 }
 
 /// The same packets, unless `file` is already just what they describe.

@@ -258,14 +258,20 @@ def test_a_worker_follows_its_trainer_by_differences(embedded_deployment, env, t
     recipe = {}
     exec("".join(blocks("docs/transfers.md", "python")), recipe)
     torch.manual_seed(0)
-    trained = torch.nn.Linear(1024, 512)
+
+    def tied():
+        net = torch.nn.Sequential(torch.nn.Linear(768, 768), torch.nn.BatchNorm1d(768), torch.nn.Linear(768, 768))
+        net[2].weight = net[0].weight
+        return net
+
+    trained = tied()
     optimizer = torch.optim.AdamW(trained.parameters(), lr=1e-6)
-    worker = torch.nn.Linear(1024, 512).bfloat16()
+    worker = tied().bfloat16()
     steps = recipe["newest"](worker)
     follower = Process(shlex.split(blocks("docs/transfers.md", "sh")[0]), tmp_path / "follower", env=env)
     try:
         for step in (1, 2, 3):
-            trained(torch.randn(8, 1024)).square().mean().backward()
+            trained(torch.randn(8, 768)).square().mean().backward()
             optimizer.step()
             recipe["publish"]("policy", trained, step)
             follower.wait_until(lambda step=step: f"policy@{step}" in follower.output, "the pull")
@@ -273,6 +279,7 @@ def test_a_worker_follows_its_trainer_by_differences(embedded_deployment, env, t
             assert_same(worker.state_dict(), cast(trained.state_dict(), torch.bfloat16))
     finally:
         follower.kill()
+    assert (tmp_path / "policy.pt").stat().st_size < 1.1 * 2 * 768 * 768
     for printed in (capfd.readouterr().out, follower.output):
         first, *later = map(float, re.findall(r"([\d.]+) KiB transferred", printed))
         assert len(later) == 2 and max(later) < first / 20

@@ -1,5 +1,6 @@
 """Push and pull move only what changed, and give the same bytes whatever they are told that they have."""
 
+import fcntl
 import json
 import os
 import zlib
@@ -46,8 +47,8 @@ def test_a_run_moves_and_stores_only_its_changes(server, moved, model, seed, tmp
     size = len(files[0])
     write_files(tmp_path, {f"{index}": file for index, file in enumerate(files)})
 
-    def pull(number, path="w"):
-        share = moved(server, "pull", f"{model}@{number}", "-o", path) / size
+    def pull(number, path="w", *flags):
+        share = moved(server, "pull", f"{model}@{number}", "-o", path, *flags) / size
         assert (tmp_path / path).read_bytes() == ok(server.download(model, number)).content
         return share
 
@@ -64,7 +65,8 @@ def test_a_run_moves_and_stores_only_its_changes(server, moved, model, seed, tmp
     with open(tmp_path / "w", "r+b") as file:
         file.seek(-1, os.SEEK_END)
         file.write(b"!")
-    assert pull(8) < 0.003
+    (tmp_path / "w").chmod(0o600)
+    assert pull(8, "w", "--base", "absent") < 0.003 and (tmp_path / "w").stat().st_mode & 0o777 == 0o600
     assert pull(8, "behind") < 0.02
     assert pull(3) < 0.02
     assert 0.6 < pull(8, "new") < 0.7
@@ -226,6 +228,15 @@ def test_a_follower_waits_for_its_alias_and_replaces_its_file_whole(embedded, fo
     assert [line["version"] for line in lines(worker, 3)] == [1, 3, 2]
     (tmp_path / "w.safetensors").unlink()
     assert_same(lines(worker, 4) and safetensors.torch.load_file(tmp_path / "w.safetensors"), steps[1])
+
+
+def test_a_follower_waits_for_another_pull_of_its_path(embedded, follower, model, tmp_path):
+    embedded.publish(model, {"w": randn(4)})
+    with open(tmp_path / "w.part", "wb") as taken:
+        fcntl.flock(taken, fcntl.LOCK_EX)
+        worker = follower(embedded.url, model, "-o", "w")
+        worker.wait_until(lambda: "waiting: another pull" in worker.log, "the follower to find the lock")
+    assert_same(lines(worker, 1) and safetensors.torch.load_file(tmp_path / "w"), {"w": randn(4)})
 
 
 def test_a_follower_of_ranks_skips_steps_cheaply_and_outlasts_a_restart(embedded_deployment, follower, tmp_path):
