@@ -79,10 +79,9 @@ def test_a_read_token_reads_and_changes_nothing(admin, operations, model):
     admin.publish(model, state(), alias="prod")
     reader = holder(admin, "read")
     assert_same(reader.weights(model, "prod"), state())
-    # Signing a link only passes on what the token can read.
-    writes = {
-        (m, path) for m, path in operations if m not in ("GET", "HEAD", "OPTIONS") and not path.endswith("/links")
-    }
+    # Signing a link only passes on what the token can read, and a pull posts the hashes that it has.
+    reads = {("POST", f"/v1/models/{{model}}/versions/{{ref}}/{end}") for end in ("links", "download", "files/{name}")}
+    writes = {(method, path) for method, path in operations if method not in ("GET", "HEAD", "OPTIONS")} - reads
     refused = {operation for operation, status in statuses(reader, operations, model).items() if status == 403}
     assert refused == writes | ADMIN_ONLY | {("HEAD", "/v1/uploads/{id}")}
 

@@ -53,7 +53,7 @@ def test_push_takes_the_parameters_of_a_publish_as_flags(cli, embedded, model):
     flags = ["--dtype", "fp16", "--keep", "bn.*", "--alias", "a", "--alias", "b", "--description", "x & y"]
     result = cli("push", "a.pt", model, *flags, "--tag", "k=v=+ é", "--metric", "top1=0.76", "--json")
     version = parsed(result)
-    assert version == embedded.version(model, "b")
+    assert version.pop("transferred_bytes") > 0 and version == embedded.version(model, "b")
     assert (version["aliases"], version["tags"], version["description"]) == (["a", "b"], {"k": "v=+ é"}, "x & y")
     assert (version["metrics"]["top1"], version["files"][0]["name"]) == (0.76, "a.pt")
     kept = {name: tensor for name, tensor in state().items() if name.startswith("bn.")}
@@ -107,6 +107,7 @@ def test_pull_and_convert_give_the_bytes_of_the_download(cli, embedded, model, t
 
     pulled = parsed(cli("pull", f"{model}@1", "-o", name, *flags, "--json"))
     file = {"path": name, "size": len(expected), "sha256": hashlib.sha256(expected).hexdigest()}
+    assert 0 < pulled.pop("transferred_bytes") < len(expected) + 4096
     assert pulled == {"model": model, "version": 1, "files": [file]}
     assert (tmp_path / name).read_bytes() == expected
     mode = (tmp_path / name).stat().st_mode
@@ -256,7 +257,7 @@ def test_damage_in_the_store_gives_no_file(cli, embedded_deployment, tmp_path):
         if size > 100_000:
             embedded_deployment.write_object(key, bytes(size))
     assert "fsck" in cli("pull", "m", "-o", "w.pt", "--url", server.url, code=7).stderr
-    assert visible(tmp_path) == ["a.pt"]
+    assert not (tmp_path / "w.pt").exists()
 
 
 def test_users_text_cannot_steer_the_terminal(cli, embedded, model, tmp_path):

@@ -39,6 +39,10 @@ async fn hashes(body: Body, app: &App) -> Answer<Vec<Digest>> {
     }
 }
 
+async fn holding(headers: &HeaderMap, body: Body, app: &App) -> Answer<Holding> {
+    Ok(Holding { chunks: hashes(body, app).await?, version: number(headers, BASE_HEADER)? })
+}
+
 fn number<T: std::str::FromStr>(headers: &HeaderMap, name: &str) -> Answer<Option<T>> {
     let parse = |value: &header::HeaderValue| value.to_str().ok()?.parse().ok();
     let invalid = || Problem::invalid(format!("the header `{name}` must be a whole number"));
@@ -89,9 +93,9 @@ pub async fn pull_weights(
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Response> {
-    let holding = Holding { chunks: hashes(body, &app).await?, version: number(&headers, BASE_HEADER)? };
-    let export = &app.registry.export;
     let version = app.registry.models.version(&route.at()?).await?;
+    let holding = holding(&headers, body, &app).await?;
+    let export = &app.registry.export;
     let prepared = export.prepare(&version, &download).await?;
     send(&app, &headers, export.pack(prepared, &version, Some(&download), holding, &route.caller).await?).await
 }
@@ -110,9 +114,9 @@ pub async fn pull_file(
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Response> {
-    let holding = Holding { chunks: hashes(body, &app).await?, version: number(&headers, BASE_HEADER)? };
-    let export = &app.registry.export;
     let version = app.registry.models.version(&route.at()?).await?;
+    let holding = holding(&headers, body, &app).await?;
+    let export = &app.registry.export;
     let prepared = export.prepare_file(&version, route.text("name").unwrap_or_default()).await?;
     send(&app, &headers, export.pack(prepared, &version, None, holding, &route.caller).await?).await
 }
