@@ -89,10 +89,12 @@ impl Receiver {
         let mut bases = base.unwrap_or_default().chunks(BLOCK as usize);
         for plain in bytes.chunks(BLOCK as usize) {
             let hash = Digest::of(plain);
-            let base = bases.next().map(|base| (Digest::of(base), base)).filter(|(hash, _)| self.held.contains(hash));
-            let chunk = match self.held.contains(&hash) {
-                true => Chunk::known(hash, plain.len() as u64),
-                false => Chunk::encode(hash, plain, dtype, base)?,
+            let base = bases.next();
+            let chunk = if self.held.contains(&hash) {
+                Chunk::known(hash, plain.len() as u64)
+            } else {
+                let base = base.map(|base| (Digest::of(base), base)).filter(|(hash, _)| self.held.contains(hash));
+                Chunk::encode(hash, plain, dtype, base)?
             };
             out.extend(chunk.parts());
         }

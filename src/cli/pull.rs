@@ -114,11 +114,11 @@ impl Pull {
         let puller = Puller { client, version, as_packets, held_version, wants_sha256: as_json };
         let stated_base = self.saving.base.as_deref().filter(|_| previous.is_none());
         let base = async |targets: &[(&str, PathBuf)]| {
-            let files = match stated_base.and_then(base::list) {
-                _ if !as_packets => Vec::new(),
-                Some(files) => files,
-                None => targets.iter().filter_map(|(name, path)| existing(name, path)).collect(),
-            };
+            if !as_packets {
+                return Base::default();
+            }
+            let replaced = || targets.iter().filter_map(|(name, path)| existing(name, path)).collect();
+            let files = stated_base.and_then(base::list).unwrap_or_else(replaced);
             Base::new(files, &Vec::from_iter(targets.iter().map(|(name, _)| *name)), Reading::default()).await
         };
         let mut pulled = Vec::new();

@@ -142,7 +142,7 @@ fn take_section<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..u32::from_le_bytes(*len) as usize)
 }
 
-/// Whether any plane of a chunk of `len` bytes is one.
+/// Whether any plane of a chunk of `len` bytes is coded as a code tree.
 pub fn has_code_tree(encoded: &[u8], len: usize) -> bool {
     let &[width @ 1..=8, _, ref rest @ ..] = encoded else { return false };
     let mut rest = rest;

@@ -23,19 +23,21 @@ impl Export {
         prepared: Prepared,
         version: &Version,
         download: Option<&Download>,
-        holding: Holding,
+        mut holding: Holding,
         caller: &Caller,
     ) -> Result<Prepared> {
         let share = self.chunks.memory.charge(Use::Plan, 3 * size_of_val(&holding.chunks[..]) as u64);
+        // Clients list them in any order, and those that hold the same ones should share their frames.
+        holding.chunks.sort_unstable();
         let manifest = &prepared.plan.manifest;
         let wanted: HashSet<Digest> = manifest.chunks().collect();
         let others = Vec::from_iter(holding.chunks.iter().copied().filter(|hash| !wanted.contains(hash)));
         let mut base = None;
         if !others.is_empty() {
             let mut conn = self.catalog.read().await?;
-            let reach = caller.models(&mut conn).await?;
             let stated = holding.version.map(|number| VersionRef::new(&version.model, Reference::Number(number)));
             if stated.is_none() {
+                let reach = caller.models(&mut conn).await?;
                 base = conn.closest_holder(&others, &reach).await?;
             }
             // Weights that were joined from pieces, or cast on the fly, have no stored chunk to be known by.
