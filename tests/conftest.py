@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("support")
 from support.azurite import run_azurite  # noqa: E402
 from support.deployment import Deployment, torch_build  # noqa: E402
 from support.proxy import Proxy  # noqa: E402
+from support.relay import Relay  # noqa: E402
 from support.services import run_postgres, run_s3  # noqa: E402
 
 BACKENDS = ["embedded", "postgres-s3"]
@@ -80,6 +81,13 @@ def store_proxy(cluster):
     """Whatever `cluster` starts reaches its store through this."""
     with contextlib.closing(Proxy(cluster.store.port)) as running:
         cluster.env["AWS_ENDPOINT"] = running.url
+        yield running
+
+
+@pytest.fixture
+def relay(embedded):
+    """Stands between a client and `embedded`, and makes the faults that a test lists."""
+    with contextlib.closing(Relay(embedded.url)) as running:
         yield running
 
 

@@ -256,8 +256,11 @@ def test_damage_in_the_store_gives_no_file(cli, embedded_deployment, tmp_path):
     for key, size in embedded_deployment.objects().items():
         if size > 100_000:
             embedded_deployment.write_object(key, bytes(size))
+    assert "fsck" in cli("pull", "m", "-o", "w.pt", "--url", server.url, "--plain", code=7).stderr
+    assert visible(tmp_path) == ["a.pt"]
+    # A sound packet before the damaged one stays, for the next pull to continue.
     assert "fsck" in cli("pull", "m", "-o", "w.pt", "--url", server.url, code=7).stderr
-    assert not (tmp_path / "w.pt").exists()
+    assert visible(tmp_path) in (["a.pt"], ["a.pt", "w.pt.part", "w.pt.part.etag"])
 
 
 def test_users_text_cannot_steer_the_terminal(cli, embedded, model, tmp_path):

@@ -1,6 +1,5 @@
 """Plain pushes and pulls through a proxy that cuts, stalls and damages them, and their progress on a terminal."""
 
-import contextlib
 import json
 import os
 import pty
@@ -13,17 +12,11 @@ from support.checkpoints import randn, saved, state
 from support.client import ok
 from support.deployment import binary, environment, statehouse
 from support.process import wait_until
-from support.relay import Fault, Relay
+from support.relay import Fault
 
 MB = 1_000_000
 CHECKPOINT = saved({"w": randn(MB)})
 RESUMABLE = ["--resume-above", "1MB"]
-
-
-@pytest.fixture
-def relay(embedded):
-    with contextlib.closing(Relay(embedded.url)) as running:
-        yield running
 
 
 @pytest.fixture

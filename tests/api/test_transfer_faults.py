@@ -12,7 +12,7 @@ from support.deployment import binary, environment, statehouse
 from support.operations import fsck, packs
 from support.packets import policies
 from support.proxy import Proxy
-from support.relay import Fault, Relay
+from support.relay import Fault
 
 MB = 1_000_000
 
@@ -24,12 +24,6 @@ def files(request, tmp_path):
     for index, file in enumerate(steps):
         (tmp_path / str(index)).write_bytes(file)
     return steps
-
-
-@pytest.fixture
-def relay(embedded):
-    with contextlib.closing(Relay(embedded.url)) as running:
-        yield running
 
 
 @pytest.fixture
