@@ -1,4 +1,4 @@
-"""Benchmark Statehouse beside MLflow, nginx, PyTorch and ZipNN, and write results.json, table.md and chart.png."""
+"""Benchmark Statehouse beside MLflow, nginx, PyTorch and others, and write results.json, table.md and chart.png."""
 
 import argparse
 import contextlib
@@ -20,14 +20,17 @@ from .sections import (
     big,
     collection,
     concurrent,
+    conversions,
     distributed,
     far_store,
     forecast,
     gpt2,
+    kernels,
     link,
     load,
     lookups,
     one_tensor,
+    quality,
     ranking,
     storage,
     tensors,
@@ -53,6 +56,9 @@ SECTIONS = {
         load,
         distributed,
         link,
+        conversions,
+        quality,
+        kernels,
     )
 }
 

@@ -4,7 +4,8 @@ import os
 import platform
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1 << 20
@@ -20,6 +21,23 @@ def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+@dataclass
+class Done:
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+def command(words: Sequence[str | Path], scratch: Path, env: Mapping[str, str] | None = None) -> Done:
+    peak = scratch / "peak"
+    start = time.perf_counter()
+    with_peak = ["time", "--format=%M", f"--output={peak}", *words]
+    done = subprocess.run(with_peak, env={**os.environ, **(env or {})}, cwd=scratch, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    check(done.returncode == 0, f"{words}: {done.stderr}")
+    return Done(done.stdout, seconds, int(peak.read_text()) / 1024)
 
 
 def curl(*arguments: str | Path, until: str = "time_total") -> float:

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sqlite3
+import subprocess
 import time
 from pathlib import Path
 from urllib.parse import urlencode
 
 from support.client import ok
-from support.deployment import Deployment
+from support.deployment import Deployment, binary
 
 from . import measure
 
@@ -36,6 +37,9 @@ class Registry:
 
     def publish(self, model: str, file: Path, **query: str) -> float:
         return measure.upload(file, self.publish_url(model, **query))
+
+    def push(self, model: str, folder: Path) -> None:
+        subprocess.run([binary(), "push", folder, model, "--url", self.server.url], check=True, capture_output=True)
 
     def cast(self, model: str) -> float:
         """Seconds from asking for a stored fp16 cast of the first version until its job has succeeded."""

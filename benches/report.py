@@ -20,12 +20,17 @@ HOLDS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
 
 
 class Figures(dict[str, float]):
-    """Each measurement by `who.what`: the median of its samples, or the largest for a peak or a worst case."""
+    """Each measurement by `who.what`: the median of its samples, or the largest for a peak or a worst case.
+    `script` has the least among the scripts that do the same."""
 
     def __init__(self, results: dict[str, Any]) -> None:
         for section in results.values():
             for key, samples in section["samples"].items():
                 self[key] = max(samples) if "_peak_" in key or "_worst_" in key else statistics.median(samples)
+        for key, value in list(self.items()):
+            who, _, what = key.partition(".")
+            if who in SCRIPTS:
+                self[f"script.{what}"] = min(value, self.get(f"script.{what}", value))
 
 
 @dataclass
@@ -167,6 +172,42 @@ AROUND_TRANSFERS = [
 ]
 CODINGS = {"embedded": "Statehouse, on the wire", "index": "Index and value", "xor": "XOR, then zstd"}
 
+DERIVATIONS = {"fp8": "fp8", "int8": "int8", "int4": "int4", "merge": "Merge", "average": "Average"}
+DERIVATION_TARGETS = [
+    Target("Job, speed over the fastest script's", "≥", 2, "×", "script.{}_5g_s", "{}_5g_s"),
+    Target("Local command, the same", "≥", 2, "×", "script.{}_5g_s", "local.{}_5g_s"),
+    Target("The worker's peak memory", "<", 512, " MiB", "{}_5g_peak_mib"),
+    Target("Two one-thread workers, speed over one's", "≥", 1.6, "×", "{}_5g_on_1_s", "{}_5g_on_2_s"),
+]
+DERIVATION_FIGURES = {
+    "Job, s": "embedded.{}_5g_s",
+    "Job on Postgres and S3, s": "postgres.{}_5g_s",
+    "Its worker's peak memory, MiB": "postgres.{}_5g_peak_mib",
+    "Local command, s": "local.{}_5g_s",
+    "Its peak memory, MiB": "local.{}_5g_peak_mib",
+    "llm-compressor's `oneshot`, s": "oneshot.{}_5g_s",
+    "llm-compressor's `model_free_ptq`, s": "model_free.{}_5g_s",
+    "peft or PyTorch, s": "pytorch.{}_5g_s",
+    "The least peak memory of those, MiB": "script.{}_5g_peak_mib",
+}
+SCRIPTS = ("oneshot", "model_free", "pytorch")
+SCHEMES = {"source": "bf16", "fp8": "fp8", "int8": "int8", "int4": "int4, groups of 64"}
+QUALITY_FIGURES = {
+    "Relative error": "embedded.quality_{}_relative_l2",
+    "llm-compressor's": "compressor.quality_{}_relative_l2",
+    "Perplexity": "embedded.quality_{}_perplexity",
+    "llm-compressor's perplexity": "compressor.quality_{}_perplexity",
+}
+KERNELS = {"cast": "Cast", **DERIVATIONS}
+KERNEL_TARGET = Target(
+    "Torch back end, over plain PyTorch", "≥", 0.5, "×", "tch.kernel_{}_gb_per_s", "pytorch.kernel_{}_gb_per_s"
+)
+KERNEL_FIGURES = {
+    "Native, GB/s": "native.kernel_{}_gb_per_s",
+    "Torch back end, GB/s": "tch.kernel_{}_gb_per_s",
+    "Plain PyTorch, GB/s": "pytorch.kernel_{}_gb_per_s",
+}
+
 ABSOLUTE = {
     "smollm2_ratio": "SmolLM2 child, stored over uploaded",
     "distilbert_ratio": "DistilBERT child, stored over uploaded",
@@ -214,19 +255,37 @@ def _load_table(figures: Figures) -> str:
     return _markdown(["", *(f"{target.title} ({target.goal()})" for target in UNDER_LOAD), "Served at full rate"], rows)
 
 
-def _distributed_table(figures: Figures) -> str:
-    def row(target: Target, backend: str = "embedded", suffix: str = "") -> list[str]:
-        each = [
-            replace(target, key=target.key.format(it), over=target.over and target.over.format(it)) for it in LAYOUTS
-        ]
-        return [target.title + suffix, target.goal(), *(one.cell(figures, backend) for one in each)]
+def _target_row(figures: Figures, columns: dict[str, str], target: Target, backend: str = "embedded") -> list[str]:
+    """The target's keys have a place for each column's name."""
+    each = [replace(target, key=target.key.format(it), over=target.over and target.over.format(it)) for it in columns]
+    return [target.title, target.goal(), *(one.cell(figures, backend) for one in each)]
 
-    rows = [*map(row, CONVERSION), row(JOINED_DOWNLOAD), row(JOINED_DOWNLOAD, "postgres", ", on Postgres and S3")]
-    for title, key in CONVERSION_FIGURES.items():
-        rows.append(
-            [title, "", *(number(figures[key.format(it)]) if key.format(it) in figures else "" for it in LAYOUTS)]
-        )
-    return _markdown(["", "Target", *LAYOUTS.values()], rows)
+
+def _grid(figures: Figures, columns: dict[str, str], targets: list[list[str]], plain: dict[str, str]) -> str:
+    rows = [
+        [title, "", *(number(figures[key.format(it)]) if key.format(it) in figures else "" for it in columns)]
+        for title, key in plain.items()
+    ]
+    return _markdown(["", "Target", *columns.values()], targets + rows)
+
+
+def _distributed_table(figures: Figures) -> str:
+    on_s3 = replace(JOINED_DOWNLOAD, title=JOINED_DOWNLOAD.title + ", on Postgres and S3")
+    rows = [_target_row(figures, LAYOUTS, target) for target in [*CONVERSION, JOINED_DOWNLOAD]]
+    return _grid(figures, LAYOUTS, [*rows, _target_row(figures, LAYOUTS, on_s3, "postgres")], CONVERSION_FIGURES)
+
+
+def _conversion_tables(figures: Figures) -> list[str]:
+    speeds = [_target_row(figures, DERIVATIONS, target) for target in DERIVATION_TARGETS]
+    quality = [
+        [title, *(f"{figures[key.format(it)]:.4g}" if key.format(it) in figures else "" for it in SCHEMES)]
+        for title, key in QUALITY_FIGURES.items()
+    ]
+    return [
+        _grid(figures, DERIVATIONS, speeds, DERIVATION_FIGURES),
+        _markdown(["", *SCHEMES.values()], quality),
+        _grid(figures, KERNELS, [_target_row(figures, KERNELS, KERNEL_TARGET)], KERNEL_FIGURES),
+    ]
 
 
 def _link_tables(figures: Figures) -> list[str]:
@@ -259,4 +318,13 @@ def table(figures: Figures) -> str:
     ]
     against = _markdown(["", "Target", "Embedded", "Postgres and S3"], targets)
     behind = _markdown(["", *NAMES.values()], [row for row in absolute if any(row[1:])])
-    return "\n".join([against, behind, _load_table(figures), _distributed_table(figures), *_link_tables(figures)])
+    return "\n".join(
+        [
+            against,
+            behind,
+            _load_table(figures),
+            _distributed_table(figures),
+            *_link_tables(figures),
+            *_conversion_tables(figures),
+        ]
+    )

@@ -152,6 +152,33 @@ class Workloads:
 
         return self._files([f"sized_{mib}.pt"], build)[0]
 
+    def llama(self) -> list[Path]:
+        """A 5 GiB Llama of Gaussian bf16 weights, the same a little later in training, and an adapter of rank 16 for
+        all its linear layers."""
+
+        def build(folders: list[Path]) -> None:
+            from peft import LoraConfig, get_peft_model
+            from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+            config = LlamaConfig(vocab_size=128_256, hidden_size=3072, intermediate_size=8192, tie_word_embeddings=True)
+            config.update(
+                {"num_hidden_layers": 23, "num_attention_heads": 24, "num_key_value_heads": 8, "head_dim": 128}
+            )
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model.to_empty(device="cpu").tie_weights()
+            for weight in model.parameters():
+                weight.data.zero_()
+            for folder, spread in zip(folders, (1, 0.02), strict=False):
+                for weight in model.parameters():
+                    weight.data += _noise(4 * weight.numel()).view_as(weight).mul_(spread)
+                model.save_pretrained(folder, max_shard_size="2GB")
+                AutoTokenizer.from_pretrained(PAIRS["smollm2"][1]).save_pretrained(folder)
+            adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+            get_peft_model(model, adapter).save_pretrained(folders[2])
+
+        return self._files(["llama_first", "llama_second", "llama_adapter"], build)
+
     def ranks(self) -> dict[str, Path]:
         """One model's folders as eight ranks save them, by layout."""
 

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import safetensors.torch
@@ -20,14 +18,10 @@ MERGERS = Path(__file__).parents[1] / "peers/mergers.py"
 def _run(bench: Bench, who: str, layout: str, folder: Path, *command: str | Path) -> str:
     """Records a command's time and its peak memory, and gives its output."""
     measure.warm(*filter(Path.is_file, folder.rglob("*")))
-    peak = bench.scratch / "peak"
-    start = time.perf_counter()
-    timed = ["time", "--format=%M", f"--output={peak}", *command]
-    done = subprocess.run(timed, env=os.environ | RANKS_ENVIRONMENT, capture_output=True, text=True)
-    bench.record(who, f"{layout}_convert_s", time.perf_counter() - start)
-    measure.check(done.returncode == 0, f"{command}: {done.stderr}")
-    bench.record(who, f"{layout}_convert_peak_mib", int(peak.read_text()) / 1024)
-    return done.stdout
+    done = measure.command(command, bench.scratch, RANKS_ENVIRONMENT)
+    bench.record(who, f"{layout}_convert_s", done.seconds)
+    bench.record(who, f"{layout}_convert_peak_mib", done.peak_mib)
+    return done.output
 
 
 def _convert(bench: Bench, layout: str, folder: Path, whole: Path) -> None:

@@ -46,6 +46,7 @@ const IN_A_VERSION: &str = "(EXISTS (SELECT 1 FROM versions WHERE source_id = ho
     OR EXISTS (SELECT 1 FROM casts WHERE holder_id = holders.id))";
 /// These pointers are few and short-lived, so their holders are looked at every time.
 const IN_PASSING_USE: &str = "(EXISTS (SELECT 1 FROM cast_jobs WHERE source_id = holders.id)
+    OR EXISTS (SELECT 1 FROM tasks WHERE holder_id = holders.id)
     OR EXISTS (SELECT 1 FROM draft_files WHERE holder_id = holders.id)
     OR EXISTS (SELECT 1 FROM uploads WHERE source_id = holders.id))";
 const UNREFERENCED: &str = "AND NOT EXISTS (SELECT 1 FROM refs WHERE chunk = chunks.hash)";
@@ -236,6 +237,7 @@ impl Conn {
                  UNION SELECT source_id FROM versions WHERE id NOT IN (SELECT id FROM doomed)
                  UNION SELECT holder_id FROM casts WHERE version_id NOT IN (SELECT id FROM doomed)
                  UNION SELECT source_id FROM cast_jobs WHERE source_id IS NOT NULL
+                 UNION SELECT holder_id FROM tasks WHERE holder_id IS NOT NULL
                  UNION SELECT holder_id FROM draft_files JOIN drafts ON id = draft_id WHERE expires_at > ?
                  UNION SELECT source_id FROM uploads JOIN holders ON holders.id = holder_id WHERE lease_until >= ?),
              live (hash) AS (

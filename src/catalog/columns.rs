@@ -72,7 +72,7 @@ columns! {
     AliasName, DraftKey, ModelName, ObjectKey => String, |text| Ok(Self(text));
     Topic => String, |text| Ok(text.parse()?);
     JobStatus, Status => String, |word| Ok(serde_json::from_value(word.into())?);
-    CastReport, Cause, Gate, ModelSettings, Purpose, Recipe, Scope, Summary, Worker
+    Report, Cause, Gate, ModelSettings, Purpose, Recipe, Scope, Summary, Worker
         => String, |text| Ok(serde_json::from_str(&text)?);
     Digest => Vec<u8>, |bytes| Ok(bytes.try_into()?);
 }

@@ -1,19 +1,12 @@
-//! Cast jobs and the workers that take them. The table of jobs is the queue. Every report on a job is conditional on
-//! the attempt, so a late worker changes nothing.
+//! Jobs and the workers that take them. `tasks` has the queue.
 
 use super::columns::{from_row, json};
 use super::sql::{Sql, sql};
-use super::{Conn, Result};
-use crate::records::{CastReport, HolderId, Job, JobId, JobStatus, ModelId, Purpose, Recipe, Time, VersionId, Worker};
-use crate::tensor::Real;
-
-/// One worker's claim on a job. It names the worker, because a restored database gives out a job's id again.
-#[derive(Debug, Clone, Copy)]
-pub struct Claim<'a> {
-    pub job: JobId,
-    pub attempt: i64,
-    pub worker: &'a str,
-}
+use super::{Claim, Conn, Result};
+use crate::records::{
+    HolderId, Job, JobId, JobStatus, ModelId, ModelName, Purpose, Recipe, Reference, Report, Time, VersionId,
+    VersionRef, Worker,
+};
 
 from_row!(Job {
     id,
@@ -33,35 +26,32 @@ from_row!(Job {
 });
 
 impl Conn {
-    /// Queues a job, in the caller's transaction.
+    /// Queues a job, in the caller's transaction. `others` are the versions that it reads beside `source`, by number.
     pub async fn create_job(
         &mut self,
         version: VersionId,
         source: HolderId,
+        others: &[VersionRef],
         purpose: Purpose,
         recipe: &Recipe,
     ) -> Result<Job> {
-        let job = self.insert_job(version, source, purpose, recipe).await?;
-        Ok(self.job(job).await?.ok_or(sqlx::Error::RowNotFound)?)
-    }
-
-    pub(super) async fn insert_job(
-        &mut self,
-        version: VersionId,
-        source: HolderId,
-        purpose: Purpose,
-        recipe: &Recipe,
-    ) -> Result<JobId> {
         let insert = sql!(
-            "INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, due_at, created_at)
-             VALUES (?, ?, ?, ?, 'queued', 0, ?) RETURNING id",
+            "INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, created_at)
+             VALUES (?, ?, ?, ?, 'queued', ?) RETURNING id",
             version,
             source,
             json(&purpose),
             json(recipe),
             Time::now(),
         );
-        self.value(insert).await
+        let job: JobId = self.value(insert).await?;
+        self.run(sql!("INSERT INTO tasks (job_id, number) VALUES (?, 0)", job)).await?;
+        for VersionRef { model, reference } in others {
+            let Reference::Number(number) = *reference else { continue };
+            let insert = "INSERT INTO job_sources (job_id, model, number) VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
+            self.run(sql!(insert, job, model, number)).await?;
+        }
+        Ok(self.job(job).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
     async fn jobs_where(&mut self, with_report: bool, condition: Sql) -> Result<Vec<Job>> {
@@ -97,66 +87,37 @@ impl Conn {
         self.jobs_where(false, sql!("j.source_id IS NOT NULL AND m.id = ?", model)).await
     }
 
-    /// Running jobs whose worker has stopped renewing its lease.
-    pub async fn abandoned_jobs(&mut self) -> Result<Vec<Job>> {
-        self.jobs_where(false, sql!("j.source_id IS NOT NULL AND j.status = 'running' AND j.due_at < ?", Time::now()))
-            .await
+    /// A job that has not ended, and that makes or reads this version of a model, or else any of them.
+    pub async fn job_needing(&mut self, model: &ModelName, number: Option<i64>) -> Result<Option<JobId>> {
+        let select = "SELECT job_id FROM (
+                SELECT job_id, model, number FROM job_sources
+                UNION ALL SELECT j.id, m.name, v.number
+                    FROM cast_jobs j JOIN versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id
+                    WHERE j.source_id IS NOT NULL) needed
+            WHERE model = ? AND number = COALESCE(?, number) LIMIT 1";
+        self.optional_value(sql!(select, model, number)).await
     }
 
-    /// The oldest job that waits for an attempt.
-    pub async fn due_job(&mut self) -> Result<Option<JobId>> {
-        // Ordered by an expression, so that the index of unfinished jobs is used, and not that of all ids.
-        let select = "SELECT id FROM cast_jobs WHERE source_id IS NOT NULL AND status = 'queued' AND due_at <= ?
-            ORDER BY id + 0 LIMIT 1";
-        self.optional_value(sql!(select, Time::now())).await
+    /// Lets go of its sources and of what its tasks have made. False if it had ended already.
+    async fn end_job(&mut self, job: JobId, outcome: Sql) -> Result<bool> {
+        let rest = sql!(", source_id = NULL, finished_at = ? WHERE id = ? AND source_id IS NOT NULL", Time::now(), job);
+        let was_active = self.run(sql!("UPDATE cast_jobs SET").then(outcome).then(rest)).await? == 1;
+        self.run(sql!("DELETE FROM tasks WHERE job_id = ?", job)).await?;
+        self.run(sql!("DELETE FROM job_sources WHERE job_id = ?", job)).await?;
+        Ok(was_active)
     }
 
-    /// Starts the next attempt of a queued job.
-    pub async fn claim_job<'a>(&mut self, job: JobId, worker: &'a str, lease_until: Time) -> Result<Option<Claim<'a>>> {
-        let update = sql!(
-            "UPDATE cast_jobs SET status = 'running', attempts = attempts + 1, worker = ?, due_at = ?, progress = 0
-             WHERE id = ? AND status = 'queued' RETURNING attempts",
-            worker,
-            lease_until,
-            job,
-        );
-        Ok(self.optional_value(update).await?.map(|attempt| Claim { job, attempt, worker }))
-    }
-
-    async fn update_claimed(&mut self, claim: Claim<'_>, update: Sql) -> Result<bool> {
-        let condition = sql!(
-            "WHERE id = ? AND attempts = ? AND worker = ? AND status = 'running'",
-            claim.job,
-            claim.attempt,
-            claim.worker
-        );
-        Ok(self.run(sql!("UPDATE cast_jobs SET").then(update).then(condition)).await? == 1)
-    }
-
-    /// Renews a claim. Here and below, false means that it has been lost.
-    pub async fn report_progress(&mut self, claim: Claim<'_>, progress: f64, lease_until: Time) -> Result<bool> {
-        self.update_claimed(claim, sql!("progress = ?, due_at = ?", Real(progress), lease_until)).await
-    }
-
-    pub async fn retry_job(&mut self, claim: Claim<'_>, error: &str, at: Time) -> Result<bool> {
-        self.update_claimed(claim, sql!("status = 'queued', error = ?, due_at = ?", error, at)).await
-    }
-
-    pub async fn finish_job(&mut self, claim: Claim<'_>, outcome: Result<&CastReport, &str>) -> Result<bool> {
-        let update = match outcome {
+    /// Ends a job, unless the claim on its task has been lost.
+    pub async fn finish_job(&mut self, claim: &Claim, outcome: Result<&Report, &str>) -> Result<bool> {
+        let outcome = match outcome {
             Ok(report) => sql!("status = 'succeeded', progress = 1, error = NULL, report = ?", json(report)),
             Err(error) => sql!("status = 'failed', error = ?", error),
         };
-        self.update_claimed(claim, update.then(sql!(", source_id = NULL, finished_at = ?", Time::now()))).await
+        Ok(self.confirm_claim(claim).await? && self.end_job(claim.task.job, outcome).await?)
     }
 
     pub async fn cancel_job(&mut self, job: JobId) -> Result<bool> {
-        let update = sql!(
-            "UPDATE cast_jobs SET status = 'cancelled', source_id = NULL, finished_at = ? WHERE id = ? AND source_id IS NOT NULL",
-            Time::now(),
-            job
-        );
-        Ok(self.run(update).await? == 1)
+        self.end_job(job, sql!("status = 'cancelled'")).await
     }
 
     /// Says that a worker is live until the given time.

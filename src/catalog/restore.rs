@@ -124,7 +124,7 @@ impl Conn {
         Ok(holders)
     }
 
-    /// Makes a version, or puts the record in place of the one that has its number. An unfinished cast is queued anew.
+    /// Makes a version, or puts the record in place of the one that has its number. An unfinished job is queued anew.
     pub async fn restore_version(&mut self, model: ModelId, number: i64, record: VersionRecord) -> Result<()> {
         let holders = self.holders_for(model, number, &record).await?;
         let source = holders[&record.source];
@@ -157,14 +157,13 @@ impl Conn {
             self.run(sql!(delete, id)).await?;
         }
         let mut summary = record.summary;
-        if let Some(cast) = &mut summary.normalization.cast {
-            // In a new database, the job's id would be another's.
-            let kept = sql!("SELECT id FROM cast_jobs WHERE id = ? AND version_id = ?", cast.job, id);
-            cast.job = match record.purpose {
-                Some(purpose) => Some(self.insert_job(id, source, purpose, &cast.recipe()).await?),
-                None => self.optional_value(kept).await?,
-            };
-        }
+        // In a new database, the job's id would be another's.
+        let kept = sql!("SELECT id FROM cast_jobs WHERE id = ? AND version_id = ?", summary.job(), id);
+        let job = match record.purpose.zip(summary.recipe()) {
+            Some((purpose, recipe)) => Some(self.create_job(id, source, summary.sources(), purpose, &recipe).await?.id),
+            None => self.optional_value(kept).await?,
+        };
+        summary.set_job(job);
         let update = sql!(
             "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?,
                  stored_bytes = ? WHERE id = ?",

@@ -164,8 +164,9 @@ impl Conn {
         let select = sql!(
             "SELECT v.id, v.number, v.status = 'ready' AS ready,
                  EXISTS (SELECT 1 FROM aliases WHERE version_id = v.id)
-                 OR EXISTS (SELECT 1 FROM cast_jobs WHERE version_id = v.id AND source_id IS NOT NULL) AS pinned
-             FROM versions v WHERE v.model_id = ? ORDER BY v.number DESC",
+                 OR EXISTS (SELECT 1 FROM cast_jobs WHERE version_id = v.id AND source_id IS NOT NULL)
+                 OR EXISTS (SELECT 1 FROM job_sources s WHERE s.model = m.name AND s.number = v.number) AS pinned
+             FROM versions v JOIN models m ON m.id = v.model_id WHERE v.model_id = ? ORDER BY v.number DESC",
             model
         );
         self.all(select).await

@@ -47,7 +47,7 @@ pub use pack::{Data, NewChunk};
 pub use packing::Receiver;
 pub use reader::Decoded;
 pub use recover::Recovered;
-pub use source::{Source, tasks_of};
+pub use source::{Part, Source, tasks_of};
 pub use staging::{Pinned, StagedChunk, Stager};
 pub use writer::Writer;
 

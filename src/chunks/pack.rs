@@ -27,7 +27,7 @@ pub struct NewChunk {
 
 impl NewChunk {
     /// Bytes that are not a tensor's.
-    pub(super) fn plain(hash: Digest, bytes: Bytes) -> Self {
+    pub fn plain(hash: Digest, bytes: Bytes) -> Self {
         Self { hash, dtype: None, base: None, data: Data::Memory(bytes) }
     }
 }

@@ -24,7 +24,7 @@ use crate::tensor::{BLOCK, steps};
 pub(super) const BATCH_BYTES: u64 = 4 * BLOCK;
 /// The memory that one chunk's location takes.
 const LOCATION_BYTES: u64 = 256;
-/// A chunk of which a slice leaves this much is decoded apart, for the batches that want the rest.
+/// A chunk of which a batch leaves this much is decoded apart, for the batches that want the rest.
 const WORTH_SHARING: u64 = BLOCK / 4;
 /// How many of those are held, beyond twice as many as the last batch took.
 const RECENT_CHUNKS: usize = 4;
@@ -151,10 +151,12 @@ impl Reader {
         cost: u64,
         work: impl FnOnce(&mut Decoder) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        let leaves_much = |(hash, range): &&(Digest, Range<usize>)| {
-            self.locations.get(hash).is_some_and(|chunk| chunk.size >= range.len() as u64 + WORTH_SHARING)
-        };
-        let partial: IndexSet<Digest> = wanted.iter().filter(leaves_much).map(|(hash, _)| *hash).collect();
+        let mut used = IndexMap::<Digest, u64>::new();
+        for (hash, range) in IndexSet::<_>::from_iter(&wanted) {
+            *used.entry(*hash).or_default() += range.len() as u64;
+        }
+        used.retain(|hash, used| self.locations.get(hash).is_some_and(|chunk| chunk.size >= *used + WORTH_SHARING));
+        let partial: IndexSet<Digest> = used.into_keys().collect();
         let hashes = Vec::from_iter(wanted.into_iter().map(|(hash, _)| hash).filter(|hash| !partial.contains(hash)));
         let most_held = RECENT_CHUNKS + 2 * partial.len();
         let sharing = stream::iter(partial).map(|hash| self.shared(hash, most_held)).buffer_unordered(8).try_collect();

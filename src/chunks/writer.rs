@@ -86,9 +86,10 @@ impl Writer {
         Ok(())
     }
 
-    /// Takes chunks that are stored already, even if they are damaged.
-    pub async fn share(&mut self, hashes: BTreeSet<Digest>) -> Result<()> {
-        let claimed = self.store.claim(self.holder, hashes.clone(), true).await?;
+    /// Takes those of a manifest's chunks that it has not been given. They must be stored, and not known to be damaged.
+    pub async fn share(&mut self, manifest: &Manifest) -> Result<()> {
+        let hashes = BTreeSet::from_iter(manifest.chunks().filter(|hash| !self.given.contains(hash)));
+        let claimed = self.store.claim(self.holder, hashes.clone(), false).await?;
         if let Some(&missing) = hashes.iter().find(|hash| !claimed.contains(hash)) {
             return Err(ChunkError::Damaged(missing));
         }
@@ -166,6 +167,11 @@ impl Writer {
         }
         self.unsealed.clear();
         Ok(())
+    }
+
+    /// How many bytes it has added to the store, as far as it has sealed.
+    pub fn added(&self) -> u64 {
+        self.held.values().sum()
     }
 
     /// Stores the manifest of what has been added, and seals. Lets go of all that the manifest does not name: the bases

@@ -4,10 +4,12 @@ use std::fmt::Display;
 
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+use reqwest::StatusCode;
+use serde_json::json;
 
 use crate::analysis::{Cell, Style, Table, TensorInfo, printable};
 use crate::manifest::Inspection;
-use crate::records::{Model, Summary, Time, Version, WeightsInfo};
+use crate::records::{Model, Report, Summary, Time, Version, WeightsInfo, quoted};
 
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -25,6 +27,32 @@ pub fn weights(weights: &WeightsInfo) -> String {
     let dtypes = listed(weights.dtypes.iter().map(|(dtype, count)| format!("{count} {dtype}")));
     let tensors = if weights.tensors == 1 { "tensor" } else { "tensors" };
     format!("{} {tensors} ({dtypes}), {} parameters", weights.tensors, HumanCount(weights.parameters))
+}
+
+/// What became of a publish.
+pub fn outcome(status: StatusCode, version: &Version) -> String {
+    let at = version.at();
+    let weights = weights(&version.summary.weights);
+    let head = match &version.job {
+        Some(job) if version.summary.derived.is_some() => format!("queued {at}; job {} makes it", job.id),
+        Some(job) => format!("stored {at}; job {} casts it", job.id),
+        None if version.version == 0 => format!("would publish a version of {}", version.model),
+        None if status == StatusCode::CREATED => format!("published {at}"),
+        None => format!("{at} already has these weights"),
+    };
+    let aliases = if version.aliases.is_empty() { String::new() } else { format!(" ({})", version.aliases.join(", ")) };
+    let stored = Some(ByteSize(version.stored_bytes)).filter(|_| status == StatusCode::CREATED);
+    format!("{head}{aliases}: {weights}{}", stored.map(|size| format!("; {size} stored")).unwrap_or_default())
+}
+
+/// What a conversion did, in a line or two.
+pub fn report(report: &Report) -> String {
+    let Report { device, backend, total, tensors, kept, .. } = report;
+    let loss = total.as_ref().map(|total| format!(", with a relative error of {:.4}", total.relative_l2.0));
+    let converted = format!("converted {} tensors on {device} ({backend}){}", tensors.len(), loss.unwrap_or_default());
+    let kept =
+        quoted(kept.iter().map(|kept| format!("{}: {}", kept.name, json!(kept.reason).as_str().unwrap_or_default())));
+    if kept.is_empty() { converted } else { format!("{converted}\nleft as they were: {kept}") }
 }
 
 pub fn models(models: Vec<Model>) -> String {

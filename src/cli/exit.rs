@@ -15,7 +15,7 @@ Exit codes:
   0  done
   1  a local failure, such as a file that cannot be read; also damage found by fsck or recover
   2  the command line is wrong
-  3  refused: the checkpoint, a cast, a gate or a parameter
+  3  refused: the checkpoint, a conversion, a gate or a parameter
   4  no such model, version or file in the registry
   5  the token is missing, wrong, or may not do this
   6  the server is unreachable or unavailable

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::Url;
 
-use crate::client::Client;
+use crate::client::{Client, add_labels};
 use crate::records::Label;
 
 #[derive(clap::Args)]
@@ -43,6 +43,28 @@ pub struct Saving {
     /// Move every byte as it is, as curl does; not with --base
     #[arg(long, env = "STATEHOUSE_PLAIN", conflicts_with = "base")]
     pub plain: bool,
+}
+
+/// What a new version is labelled with.
+#[derive(clap::Args)]
+pub struct Labelling {
+    /// A tag to set, such as `commit=3f2a91c`. Repeats
+    #[arg(long, env = "STATEHOUSE_TAG", value_name = "NAME=VALUE", value_parser = labelled::<String>)]
+    tag: Vec<(Label, String)>,
+    /// A metric to set, such as `top1=0.76`. Repeats
+    #[arg(long, env = "STATEHOUSE_METRIC", value_name = "NAME=NUMBER", value_parser = labelled::<f64>)]
+    metric: Vec<(Label, f64)>,
+}
+
+impl Labelling {
+    pub fn is_empty(&self) -> bool {
+        self.tag.is_empty() && self.metric.is_empty()
+    }
+
+    pub fn add_to(&self, url: &mut Url) {
+        add_labels(url, "tag", &self.tag);
+        add_labels(url, "metric", &self.metric);
+    }
 }
 
 fn address(text: &str) -> Result<Url, String> {

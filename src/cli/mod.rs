@@ -3,6 +3,8 @@
 mod admin;
 mod browse;
 mod check_device;
+mod derive;
+mod derive_local;
 mod describe;
 mod exit;
 mod flags;
@@ -53,7 +55,7 @@ enum LogFormat {
 enum Command {
     /// Run the registry
     Serve(serve::Serve),
-    /// Take cast jobs from a registry's queue
+    /// Take jobs from a registry's queue
     Worker(serve::Work),
     /// Publish a checkpoint, or a model's folder
     Push(Box<push::Push>),
@@ -67,6 +69,12 @@ enum Command {
     Inspect(offline::Inspect),
     /// Normalize, cast and rewrite a checkpoint, without a server
     Convert(offline::Convert),
+    /// Quantize a version or a local model to fp8, int8 or int4
+    Quantize(derive::Quantize),
+    /// Merge a LoRA adapter into its base, in the registry or locally
+    Merge(derive::Merge),
+    /// Average versions or local checkpoints
+    Average(derive::Average),
     /// Apply retention, and free what no version needs
     Gc(admin::Gc),
     /// Verify every stored chunk; exits with 1 on damage
@@ -141,6 +149,9 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Ls(ls) => ls.run(cli.json).await?,
         Command::Inspect(inspect) => inspect.run(cli.json).await?,
         Command::Convert(convert) => convert.run(cli.json).await?,
+        Command::Quantize(quantize) => quantize.run(cli.json).await?,
+        Command::Merge(merge) => merge.run(cli.json).await?,
+        Command::Average(average) => average.run(cli.json).await?,
         Command::Gc(gc) => gc.run(cli.json).await?,
         Command::Fsck(storage) => return admin::fsck(storage, cli.json).await,
         Command::Recover(storage) => return admin::recover(storage, cli.json).await,

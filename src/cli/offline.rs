@@ -145,8 +145,7 @@ async fn write(selected: &mut Selected, storages: &Arc<[Storage]>, destination: 
     }
     let plan = selected.plan()?;
     let write = async {
-        let folder = destination.parent().unwrap_or(Path::new("/"));
-        let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        let file = temporary_beside(destination)?;
         // Writing is faster into room that is reserved. Not every file system can reserve it.
         fs4::FileExt::allocate(file.as_file(), size).ok();
         let mut writer = bar.wrap_write(BufWriter::new(file.as_file()));
@@ -158,8 +157,13 @@ async fn write(selected: &mut Selected, storages: &Arc<[Storage]>, destination: 
     write.await.with_context(|| format!("cannot write {}", destination.display()))
 }
 
+pub fn temporary_beside(destination: &Path) -> io::Result<NamedTempFile> {
+    let folder = destination.parent().unwrap_or(Path::new("/"));
+    tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
+}
+
 /// Gives a finished file its name, and says how large it is.
-fn keep(file: NamedTempFile, destination: &Path) -> io::Result<u64> {
+pub fn keep(file: NamedTempFile, destination: &Path) -> io::Result<u64> {
     // A crash must not cost the file that is replaced. A new one can be made again.
     if destination.exists() {
         file.as_file().sync_all()?;

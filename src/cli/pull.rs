@@ -16,7 +16,7 @@ use crate::client::{Client, Failure, files, progress};
 use crate::formats::UploadedFile;
 use crate::manifest::{Download, Reading};
 use crate::records::{Reference, Version, VersionRef, check_file_name};
-use crate::registry::Error;
+use crate::registry::{Error, ExportError};
 
 /// How many intervals --follow waits after a fault.
 const AFTER_FAULT: u32 = 10;
@@ -141,6 +141,7 @@ impl Pull {
 
     /// Each file's name, and where it goes.
     fn original_paths<'a>(&self, version: &'a Version) -> Result<Vec<(&'a str, PathBuf)>> {
+        ensure!(version.summary.derived.is_none(), Error::from(ExportError::NoOriginal(version.at())));
         let files = &version.summary.files;
         let several = format!("{} has {} files, and --follow can replace only one at once", version.at(), files.len());
         ensure!(!self.follow || files.len() == 1, Failure::usage(several));

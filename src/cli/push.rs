@@ -4,18 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::flags::{Remote, Saving, labelled, size};
+use super::flags::{Labelling, Remote, Saving, size};
 use super::{describe, output};
 use crate::client::draft::RemoteDraft;
 use crate::client::packer::Packer;
 use crate::client::push::{Outgoing, Publisher, Transfer};
-use crate::client::{Client, Failure, add_labels, base, files, progress};
+use crate::client::{Client, Failure, base, files, progress};
 use crate::formats::{Upload, UploadedFile};
-use crate::records::{Digest, DraftKey, FileInfo, Label, ModelName, Version, random_id};
+use crate::records::{Digest, DraftKey, FileInfo, ModelName, Version, random_id};
 use crate::registry::Options;
 
 /// Each plain file takes about 110 bytes of the publish's address, which may have 64 KiB. More go through a draft.
@@ -35,12 +34,8 @@ pub struct Push {
     /// Then publish the draft; with this, no file need be given
     #[arg(long, env = "STATEHOUSE_PUBLISH", requires = "draft")]
     publish: bool,
-    /// A tag to set, such as `commit=3f2a91c`. Repeats
-    #[arg(long, env = "STATEHOUSE_TAG", value_name = "NAME=VALUE", value_parser = labelled::<String>)]
-    tag: Vec<(Label, String)>,
-    /// A metric to set, such as `top1=0.76`. Repeats
-    #[arg(long, env = "STATEHOUSE_METRIC", value_name = "NAME=NUMBER", value_parser = labelled::<f64>)]
-    metric: Vec<(Label, f64)>,
+    #[command(flatten)]
+    labels: Labelling,
     #[command(flatten)]
     options: Options,
     /// A push that repeats a key within a day gets the first one's answer [default: a random key]
@@ -95,12 +90,11 @@ impl Push {
     }
 
     async fn send(&self, client: &Client, outgoing: &Outgoing, as_json: bool) -> Result<()> {
-        let Self { model, tag, metric, options, .. } = self;
+        let Self { model, labels, options, .. } = self;
         let mut url = client.url(&["models", model.as_str(), "versions"]);
         let query = serde_html_form::to_string(options)?;
         url.set_query(Some(&query));
-        add_labels(&mut url, "tag", tag);
-        add_labels(&mut url, "metric", metric);
+        labels.add_to(&mut url);
         let publisher = Publisher { client, url, key: self.idempotency_key.clone().unwrap_or_else(random_id) };
         let own_draft = match outgoing {
             Outgoing::Plain(upload, _) if self.draft.is_none() && upload.files.len() > MAX_FILES => {
@@ -113,7 +107,7 @@ impl Push {
             None => publisher.push(model, outgoing).await?,
             Some(draft) if self.publish || own_draft.is_some() => publisher.push_draft(&draft, outgoing).await?,
             Some(draft) => {
-                if !tag.is_empty() || !metric.is_empty() || query != serde_html_form::to_string(Options::default())? {
+                if !labels.is_empty() || query != serde_html_form::to_string(Options::default())? {
                     progress::note("warning: a draft keeps only files; give the publish's flags with --publish");
                 }
                 return Ok(report_added(&draft, &draft.add(outgoing).await?, as_json)?);
@@ -122,7 +116,7 @@ impl Push {
         let version = Version::deserialize(&answer).map_err(|error| client.unexpected(error))?;
         output::warn(&version.summary.warnings);
         answer["transferred_bytes"] = client.transferred().into();
-        let line = format!("{}; {} transferred", outcome(status, &version), ByteSize(client.transferred()));
+        let line = format!("{}; {} transferred", describe::outcome(status, &version), ByteSize(client.transferred()));
         Ok(if as_json { output::json(&answer) } else { output::text(&line) }?)
     }
 }
@@ -145,18 +139,4 @@ fn report_added(draft: &RemoteDraft, files: &[FileInfo], as_json: bool) -> std::
     };
     let size = ByteSize(files.iter().map(|file| file.size).sum());
     output::text(&format!("added {what} ({size}) to draft {key} of {model}; {} transferred", ByteSize(transferred)))
-}
-
-fn outcome(status: StatusCode, version: &Version) -> String {
-    let at = version.at();
-    let weights = describe::weights(&version.summary.weights);
-    let head = match &version.job {
-        Some(job) => format!("stored {at}; job {} casts it", job.id),
-        None if version.version == 0 => format!("would publish a version of {}", version.model),
-        None if status == StatusCode::CREATED => format!("published {at}"),
-        None => format!("{at} already has these weights"),
-    };
-    let aliases = if version.aliases.is_empty() { String::new() } else { format!(" ({})", version.aliases.join(", ")) };
-    let stored = Some(ByteSize(version.stored_bytes)).filter(|_| status == StatusCode::CREATED);
-    format!("{head}{aliases}: {weights}{}", stored.map(|size| format!("; {size} stored")).unwrap_or_default())
 }

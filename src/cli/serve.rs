@@ -16,7 +16,7 @@ use crate::convert::{Backend, BackendChoice, DeviceChoice};
 use crate::cpu;
 use crate::jobs;
 use crate::memory::Memory;
-use crate::registry::{Registry, Spool};
+use crate::registry::{Registry, Runner, Spool};
 use crate::server::api::AppState;
 use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
@@ -82,20 +82,23 @@ pub struct Work {
     /// The budget for buffers and caches [default: 224MiB, and 32MiB for each thread]
     #[arg(long, env = "STATEHOUSE_MEMORY", value_parser = size)]
     memory: Option<u64>,
-    /// Where to cast: auto, cpu or cuda:N
-    #[arg(long, env = "STATEHOUSE_DEVICE", default_value = "auto", help_heading = "Casting")]
+    /// Where to convert: auto, cpu or cuda:N
+    #[arg(long, env = "STATEHOUSE_DEVICE", default_value = "auto", help_heading = "Converting")]
     device: DeviceChoice,
-    /// What to cast with [default: torch on a GPU, native on the CPU]
-    #[arg(long, env = "STATEHOUSE_BACKEND", help_heading = "Casting")]
+    /// What to convert with [default: with a GPU, the faster for each conversion; else native]
+    #[arg(long, env = "STATEHOUSE_BACKEND", help_heading = "Converting")]
     backend: Option<BackendChoice>,
     /// The share of the GPU's memory that may be used
-    #[arg(long, env = "STATEHOUSE_GPU_MEMORY_FRACTION", default_value_t = 0.25, help_heading = "Casting")]
+    #[arg(long, env = "STATEHOUSE_GPU_MEMORY_FRACTION", default_value_t = 0.25, help_heading = "Converting")]
     gpu_memory_fraction: f64,
+    /// About how much of its sources each task of a job reads
+    #[arg(long, env = "STATEHOUSE_TASK_SIZE", default_value = "256MiB", value_parser = size, help_heading = "Converting")]
+    task_size: u64,
     /// Threads for tensor work, shared by this process's workers [default: the machine's cores]
-    #[arg(long, env = "STATEHOUSE_THREADS", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Casting")]
+    #[arg(long, env = "STATEHOUSE_THREADS", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Converting")]
     threads: Option<u16>,
     /// How many worker processes share this machine's cores, when --threads is not given
-    #[arg(long, env = "STATEHOUSE_WORKERS_PER_MACHINE", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Casting")]
+    #[arg(long, env = "STATEHOUSE_WORKERS_PER_MACHINE", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Converting")]
     workers_per_machine: u16,
     #[command(flatten)]
     storage: Storage,
@@ -126,7 +129,7 @@ impl Serve {
         let workers = TaskTracker::new();
         let stop_workers = CancellationToken::new();
         for backend in backend.iter().cycle().take(self.workers) {
-            let work = jobs::work(registry.derive.clone(), backend.clone(), true, stop_workers.clone());
+            let work = jobs::work(registry.derive.clone(), self.worker.runner(backend), true, stop_workers.clone());
             workers.spawn(stopping(work, stop.clone()));
         }
         if self.auth && registry.access.tokens().await?.is_empty() {
@@ -198,11 +201,15 @@ impl Work {
         Ok(Arc::new(Backend::open(self.backend, self.device, self.gpu_memory_fraction)?))
     }
 
+    fn runner(&self, backend: &Arc<Backend>) -> Runner {
+        Runner { backend: backend.clone(), task_size: self.task_size }
+    }
+
     pub async fn run(self) -> anyhow::Result<()> {
         let backend = self.backend()?;
         let registry = self.storage.open_with(Duration::ZERO, self.memory()?).await?;
         let stop = on_signal()?;
-        let work = jobs::work(registry.derive.clone(), backend.clone(), false, stop.clone());
+        let work = jobs::work(registry.derive.clone(), self.runner(&backend), false, stop.clone());
         let _recorder = cpu::spawn(record_continually(registry.clone()));
         let worker = cpu::spawn(stopping(work, stop.clone()));
         stop.cancelled().await;

@@ -102,8 +102,8 @@ impl Publisher<'_> {
         self.client.retrying(&bar, attempt).await
     }
 
-    /// It has no time limit, since the answer comes only when the version is stored and cast.
-    async fn publish(&self, request: RequestBuilder) -> Result<(StatusCode, Value), Failure> {
+    /// It has no time limit, since the answer comes only when the version is stored and its job has ended.
+    pub async fn publish(&self, request: RequestBuilder) -> Result<(StatusCode, Value), Failure> {
         let response = self.client.send(request.header("idempotency-key", &self.key)).await?;
         Ok((response.status(), self.client.read(response).await?))
     }

@@ -2,7 +2,7 @@
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-use super::CastError;
+use super::ConvertError;
 
 pub struct Globs<'a> {
     parameter: &'static str,
@@ -11,8 +11,8 @@ pub struct Globs<'a> {
 }
 
 impl<'a> Globs<'a> {
-    pub fn new(parameter: &'static str, patterns: &'a [String]) -> Result<Self, CastError> {
-        let invalid = |error: globset::Error| CastError::InvalidGlob { parameter, reason: error.to_string() };
+    pub fn new(parameter: &'static str, patterns: &'a [String]) -> Result<Self, ConvertError> {
+        let invalid = |error: globset::Error| ConvertError::InvalidGlob { parameter, reason: error.to_string() };
         let mut set = GlobSetBuilder::new();
         for pattern in patterns {
             set.add(GlobBuilder::new(bare(pattern)).build().map_err(invalid)?);
@@ -21,7 +21,7 @@ impl<'a> Globs<'a> {
     }
 
     /// Whether each name matches. A pattern that matches none is an error, because it is almost always a typo.
-    pub fn matches<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<Vec<bool>, CastError> {
+    pub fn matches<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<Vec<bool>, ConvertError> {
         let mut used = vec![false; self.patterns.len()];
         let matched = names.map(|name| {
             let mut hits = self.set.matches(bare(name));
@@ -32,7 +32,7 @@ impl<'a> Globs<'a> {
         });
         let matched = matched.collect();
         match used.iter().position(|used| !used) {
-            Some(index) => Err(CastError::NoMatch { parameter: self.parameter, glob: self.patterns[index].clone() }),
+            Some(index) => Err(ConvertError::NoMatch { parameter: self.parameter, glob: self.patterns[index].clone() }),
             None => Ok(matched),
         }
     }
@@ -42,7 +42,7 @@ impl<'a> Globs<'a> {
         include: &[String],
         exclude: &[String],
         names: impl Iterator<Item = &'n str> + Clone,
-    ) -> Result<Vec<bool>, CastError> {
+    ) -> Result<Vec<bool>, ConvertError> {
         let included = Globs::new("include", include)?.matches(names.clone())?;
         let excluded = Globs::new("exclude", exclude)?.matches(names)?;
         Ok(included.into_iter().zip(excluded).map(|(yes, no)| (yes || include.is_empty()) && !no).collect())
@@ -67,7 +67,7 @@ mod tests {
         patterns.iter().map(|pattern| pattern.to_string()).collect()
     }
 
-    fn matches(patterns: &[&str], names: &[&str]) -> Result<Vec<bool>, CastError> {
+    fn matches(patterns: &[&str], names: &[&str]) -> Result<Vec<bool>, ConvertError> {
         Globs::new("keep", &owned(patterns))?.matches(names.iter().copied())
     }
 
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn a_pattern_that_matches_nothing_is_named_in_the_error() {
         let error = matches(&["head.*", "haed.*"], &["head.weight"]).unwrap_err();
-        assert!(matches!(error, CastError::NoMatch { parameter: "keep", glob } if glob == "haed.*"));
+        assert!(matches!(error, ConvertError::NoMatch { parameter: "keep", glob } if glob == "haed.*"));
     }
 
     #[test]

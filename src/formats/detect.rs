@@ -5,7 +5,7 @@ use std::io::BufReader;
 use super::error::{ReadError, Result};
 use super::reading::Reading;
 use super::zip::Archive;
-use super::{Foreign, Region, hdf5, npz, paddle, safetensors, shards, tensorflow, torch};
+use super::{Foreign, Region, gguf, hdf5, npz, paddle, safetensors, shards, tensorflow, torch};
 use crate::records::quoted;
 use crate::tensor::Value;
 
@@ -13,6 +13,7 @@ use crate::tensor::Value;
 pub(super) enum Container {
     Zip,
     Gzip,
+    Gguf,
     Hdf5,
     Npy,
     Tar,
@@ -33,6 +34,7 @@ impl Container {
             _ if safetensors::detect(&head) => Self::Safetensors,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
+            _ if head.starts_with(gguf::MAGIC) => Self::Gguf,
             _ if head.starts_with(b"\x89HDF\r\n\x1a\n") => Self::Hdf5,
             _ if head.starts_with(b"\x93NUMPY") => Self::Npy,
             _ if tail == tensorflow::TABLE_MAGIC => Self::Table,
@@ -55,6 +57,7 @@ impl Container {
                     container => container.read(&inner, reading),
                 }
             }
+            Self::Gguf => gguf::read(file, reading),
             Self::Hdf5 => hdf5::read(file, reading),
             Self::Npy => npz::read_single(file, reading),
             Self::Tar => paddle::read_tar(file, reading),

@@ -20,7 +20,6 @@ const fn archive(what: &'static str, remedy: &'static str) -> Foreign {
 
 const FROM_SOURCE: &str = "publish the checkpoint that it was exported from, and send this file beside it to keep it";
 
-static GGUF: Foreign = model("a GGUF model", FROM_SOURCE);
 static TFLITE: Foreign = model("a TensorFlow Lite model", FROM_SOURCE);
 static ONNX: Foreign = model("an ONNX model", FROM_SOURCE);
 static FLAX: Foreign = model(
@@ -52,7 +51,6 @@ impl Foreign {
     pub fn of(head: &[u8]) -> Option<&'static Self> {
         let first = &head[..head.len().min(64)];
         Some(match head {
-            [b'G', b'G', b'U', b'F', ..] => &GGUF,
             [_, _, _, _, b'T', b'F', b'L', b'3', ..] => &TFLITE,
             [0x0c, 0xdb, 0x3a, 0x2a, ..] => &ORBAX,
             [_, _, 0, 0, ..] if first.windows(12).any(|word| word == b"brain.Event:") => &TENSORBOARD,

@@ -11,6 +11,7 @@ mod distributed;
 mod error;
 mod forecast;
 mod foreign;
+mod gguf;
 mod hdf5;
 mod holes;
 mod json;
@@ -42,7 +43,7 @@ pub use region::{Region, Scratch};
 pub use upload::{Save, Upload, UploadedFile};
 
 /// The names of the formats that are read.
-pub const FORMATS: [&str; 22] = [
+pub const FORMATS: [&str; 24] = [
     "torch-zip",
     "torch-legacy",
     "torchscript",
@@ -65,4 +66,6 @@ pub const FORMATS: [&str; 22] = [
     "paddle-pickle",
     "paddle-tar",
     "pickle",
+    "gguf",
+    "gguf-sharded",
 ];

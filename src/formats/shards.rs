@@ -113,9 +113,13 @@ pub(super) fn read_numbered(shard: &Numbered, reading: &mut Reading) -> Result<V
             remedy: "send all the shards and their index together, with `statehouse push FOLDER` or `curl -F file=@A -F file=@B`, or to one draft",
         });
     }
-    let message = format!("no index came with the shards {}; they were joined by their numbers", quoted(&names));
-    reading.warn("no_shard_index", message);
-    join(&names.iter().map(|name| (split_path(name).1.into(), Vec::new())).collect(), reading)
+    let root = join(&names.iter().map(|name| (split_path(name).1.into(), Vec::new())).collect(), reading)?;
+    // GGUF never has one.
+    if !reading.found.format.starts_with("gguf") {
+        let message = format!("no index came with the shards {}; they were joined by their numbers", quoted(&names));
+        reading.warn("no_shard_index", message);
+    }
+    Ok(root)
 }
 
 /// An index must account for all the shards that their names count.
@@ -149,12 +153,14 @@ fn join(shards: &BTreeMap<String, Vec<&str>>, reading: &mut Reading) -> Result<V
     let mut is_hdf5 = false;
     for ((name, promised), file) in shards.iter().zip(files) {
         let root = Container::detect(&file.region).and_then(|container| match container {
-            Container::Zip | Container::TorchLegacy | Container::Safetensors => container.read(&file.region, reading),
+            Container::Zip | Container::TorchLegacy | Container::Safetensors | Container::Gguf => {
+                container.read(&file.region, reading)
+            }
             Container::Hdf5 => {
                 is_hdf5 = true;
                 hdf5::datasets(&file.region, reading).map(Value::mapping)
             }
-            _ => Err(corrupt("a shard must be a PyTorch, safetensors or HDF5 file")),
+            _ => Err(corrupt("a shard must be a PyTorch, safetensors, GGUF or HDF5 file")),
         });
         let root = root.map_err(|error| error.in_file(&file.name))?;
         if root.group().is_none() {

@@ -61,6 +61,11 @@ impl Save {
         self.container == Some(Container::ShardIndex)
     }
 
+    /// Whether it is in a format that is mostly made from a checkpoint, and kept beside that.
+    pub fn is_export(&self) -> bool {
+        self.container == Some(Container::Gguf)
+    }
+
     /// Whether its tensors lie in its files as they are, so that those can be cut along them.
     pub fn is_in_place(&self) -> bool {
         use Container::{Safetensors, ShardIndex, TorchLegacy, Zip};
@@ -83,7 +88,9 @@ impl Save {
             _ if self.is_distributed() => true,
             ReadError::LfsPointer | ReadError::Part { .. } | ReadError::SeveralSaves => true,
             ReadError::MissingFile { .. } => true,
-            ReadError::Unsupported(_) => matches!(self.container, Some(Container::Table | Container::Hdf5)),
+            ReadError::Unsupported(_) => {
+                matches!(self.container, Some(Container::Table | Container::Hdf5 | Container::Gguf))
+            }
             ReadError::Empty | ReadError::NotACheckpoint(_) | ReadError::Unrecognized => false,
             ReadError::Foreign(_) | ReadError::Wrapped(..) | ReadError::NothingInside(..) | ReadError::Compressed => {
                 false

@@ -1,6 +1,6 @@
 //! Why an upload cannot be read, or a download planned.
 
-use crate::convert::CastError;
+use crate::convert::ConvertError;
 use crate::formats::ReadError;
 use crate::formats::write::WriteError;
 use crate::normalize::NormalizeError;
@@ -14,7 +14,7 @@ pub enum ManifestError {
     #[error(transparent)]
     Normalize(#[from] NormalizeError),
     #[error(transparent)]
-    Cast(#[from] CastError),
+    Convert(#[from] ConvertError),
     #[error(transparent)]
     Write(#[from] WriteError),
     /// Options that do not go together.

@@ -65,7 +65,16 @@ impl Parsed {
             }
             let normalization = Normalization { stripped, ties: manifest.ties(), cast: None };
             let weights = manifest.weights_info();
-            let summary = Summary { format, files, original_kept: true, weights, normalization, provenance, warnings };
+            let summary = Summary {
+                format,
+                files,
+                original_kept: true,
+                weights,
+                normalization,
+                provenance,
+                derived: None,
+                warnings,
+            };
             Inspection { manifest, summary, scores, chunks }
         };
         Ok(cpu::run_sized(weight, summarize).await)

@@ -3,6 +3,7 @@
 
 mod bases;
 mod config;
+mod converter;
 mod cut;
 mod error;
 mod export;
@@ -16,10 +17,11 @@ mod scan;
 mod scores;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 pub use bases::Bases;
+pub use converter::{Batches, Converter, NewBlock, Origin, Part, ReadValues, SideFiles, Span};
 pub use cut::Spooled;
 pub use error::ManifestError;
 use error::Result;
@@ -87,6 +89,12 @@ pub struct File {
     pub extents: Vec<(u32, u64, u64)>,
 }
 
+impl File {
+    pub fn size(&self) -> u64 {
+        self.extents.iter().map(|(.., len)| len).sum()
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tensor {
     #[serde(flatten)]
@@ -125,6 +133,20 @@ impl Manifest {
 
     pub fn file_index(&self, sha256: Digest) -> Option<usize> {
         self.files.iter().position(|file| file.sha256 == sha256)
+    }
+
+    /// Takes over some of another manifest's files, with their storages.
+    pub fn adopt_files(&mut self, source: &Self, files: impl IntoIterator<Item = File>) {
+        let mut moved = HashMap::new();
+        for mut file in files {
+            for (storage, ..) in &mut file.extents {
+                *storage = *moved.entry(*storage).or_insert_with(|| {
+                    self.storages.push(source.storages[*storage as usize].clone());
+                    self.storages.len() as u32 - 1
+                });
+            }
+            self.files.push(file);
+        }
     }
 
     /// Roughly its size in memory.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::IntoParams;
 
 use super::{ManifestError, Result, Subset};
-use crate::convert::{CastError, Globs, literal_start};
+use crate::convert::{ConvertError, Globs, literal_start};
 use crate::formats::write::Format;
 use crate::normalize::Naming;
 use crate::records::{Overflow, Recipe, Target};
@@ -105,7 +105,7 @@ pub struct NameFilter {
 
 impl NameFilter {
     /// Whether each name passes.
-    pub fn wanted<'n>(&self, names: impl Iterator<Item = &'n str> + Clone) -> Result<Vec<bool>, CastError> {
+    pub fn wanted<'n>(&self, names: impl Iterator<Item = &'n str> + Clone) -> Result<Vec<bool>, ConvertError> {
         Globs::filter(&self.include, &self.exclude, names)
     }
 }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Manifest, Tensor};
-use crate::convert::{CastError, CastPlan, Subject};
+use crate::convert::{CastPlan, ConvertError, Subject};
 use crate::normalize::{self, NormalizeError, Path, Quantized, Renamed, is_master_key, norm_layers};
 use crate::records::{Digest, Recipe, WeightsInfo};
 use crate::tensor::Opaque;
@@ -105,7 +105,7 @@ impl Manifest {
 
     /// The names of the version's weights that have a NaN or an infinity.
     pub fn non_finite(&self) -> impl Iterator<Item = &str> {
-        self.numeric().filter(|(_, tensor)| tensor.stats.nan + tensor.stats.inf > 0).map(|(name, _)| name)
+        self.numeric().filter(|(_, tensor)| !tensor.stats.is_finite()).map(|(name, _)| name)
     }
 
     /// The sets of names that are one tensor.
@@ -173,7 +173,7 @@ impl Manifest {
         recipe: &Recipe,
         wanted: &[bool],
         at_publish: bool,
-    ) -> Result<CastPlan, CastError> {
+    ) -> Result<CastPlan, ConvertError> {
         let master = at_publish && weights.key.as_deref().is_some_and(is_master_key);
         let quantized = self.quantized(weights);
         let subjects = weights.entries.iter().enumerate().filter_map(|(position, weight)| {

@@ -159,7 +159,8 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
         usual_rank(name) < USUAL_NAMES.len() || (holds_weights && !is_training_file(name))
     };
     let is_current = |index: &usize| !found[*index].save.is_superseded;
-    for is_better in [&is_model as &dyn Fn(&usize) -> bool, &is_current] {
+    let is_no_export = |index: &usize| !found[*index].save.is_export();
+    for is_better in [&is_no_export as &dyn Fn(&usize) -> bool, &is_model, &is_current] {
         if candidates.iter().any(is_better) {
             candidates.retain(is_better);
         }

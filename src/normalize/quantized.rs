@@ -79,10 +79,6 @@ fn can_be_codes(dtype: Dtype) -> bool {
     !dtype.component().is_float() && dtype != Dtype::Bool && dtype.size() <= 4
 }
 
-fn is_small_float(dtype: Dtype) -> bool {
-    dtype.name().starts_with("F8")
-}
-
 /// For each tensor, given by name, dtype and rank, its part in a quantized layer.
 pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
     let is_sign = |name: &str| {
@@ -112,8 +108,8 @@ pub fn quantized(tensors: &[(&str, Dtype, usize)]) -> Vec<Option<Quantized>> {
         _ if name.own == "W_q" && with_zero.contains(name.layer) => true,
         _ if !can_be_codes(dtype) || name.is_scale() => false,
         // A float8 weight without a scale holds its values.
-        _ if name.is_weight() => scaled.contains(name.layer) || (rank >= 2 && !is_small_float(dtype)),
-        _ => rank >= 2 && (scaled.contains(name.layer) || (is_only_matrix(name) && !is_small_float(dtype))),
+        _ if name.is_weight() => scaled.contains(name.layer) || (rank >= 2 && !dtype.is_float8()),
+        _ => rank >= 2 && (scaled.contains(name.layer) || (is_only_matrix(name) && !dtype.is_float8())),
     };
     let codes: Vec<bool> = names.iter().zip(tensors).map(is_codes).collect();
     let coded = || names.iter().zip(&codes).filter(|(_, is_codes)| **is_codes).map(|(name, _)| name);

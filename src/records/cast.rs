@@ -1,15 +1,14 @@
-//! A cast as it is asked for, and the report of what it lost.
+//! A cast as it is asked for.
 //! These are stored as JSON: a field may be added with a default, and never renamed or removed.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{JobId, Warning};
-use crate::tensor::{Dtype, Real};
+use super::JobId;
+use crate::tensor::Dtype;
 
 /// The type to cast to. `mixed16` is fp16 with normalization layers left as they are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -98,20 +97,6 @@ impl Recipe {
     }
 }
 
-/// Why a float tensor is not cast.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Kept {
-    /// It, or a tensor tied to it, matches `keep`.
-    Keep,
-    Normalization,
-    Overflow,
-    /// Master parameters are never narrowed by a publish.
-    MasterParameters,
-    /// It holds the codes or the scales of a quantized layer.
-    Quantized,
-}
-
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct CastInfo {
     pub dtype: Dtype,
@@ -129,44 +114,4 @@ impl CastInfo {
     pub fn recipe(&self) -> Recipe {
         Recipe::new(self.target, self.keep.clone(), self.overflow)
     }
-}
-
-/// What a cast lost.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct CastReport {
-    pub device: String,
-    pub backend: String,
-    pub total: LossInfo,
-    /// Each tensor that was cast.
-    pub tensors: Vec<TensorLoss>,
-    /// Float tensors that were left as they are.
-    pub kept: Vec<KeptTensor>,
-    pub warnings: Vec<Warning>,
-    /// Milliseconds. `cast` is summed over threads, and overlaps `transfer`, the whole pass from store to store.
-    pub stage_ms: BTreeMap<String, f64>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct LossInfo {
-    /// This and `relative_l2` cover the values that are finite after the cast.
-    pub max_abs_error: Real,
-    pub relative_l2: Real,
-    /// Finite values beyond the target's range.
-    pub overflowed: u64,
-    pub flushed_to_zero: u64,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct TensorLoss {
-    pub name: String,
-    pub from: Dtype,
-    pub to: Dtype,
-    #[serde(flatten)]
-    pub loss: LossInfo,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct KeptTensor {
-    pub name: String,
-    pub reason: Kept,
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{CastReport, HolderId, JobId, ModelName, Recipe, Reference, Time, VersionRef};
+use super::{HolderId, JobId, ModelName, Recipe, Reference, Report, Time, VersionRef};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -30,6 +30,8 @@ pub enum Purpose {
     Replace,
     /// The cast is stored beside them.
     Conversion,
+    /// The version's weights are made from other versions, as its `derived` says.
+    Derivation,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -40,20 +42,29 @@ pub struct Job {
     pub version: i64,
     pub status: JobStatus,
     pub purpose: Purpose,
+    /// For a derivation that was given no `dtype`, that is `source`.
     pub cast: Recipe,
     /// From 0 to 1.
     pub progress: f64,
+    /// The most that any of its tasks has had.
     pub attempts: i64,
     /// The worker of the newest attempt.
     pub worker: Option<String>,
     /// Why the newest attempt failed.
     pub error: Option<String>,
     /// Once it has succeeded. Lists leave it out.
-    pub report: Option<CastReport>,
+    pub report: Option<Report>,
     pub created_at: Time,
     pub finished_at: Option<Time>,
     #[serde(skip)]
     pub source: Option<HolderId>,
+}
+
+/// A part of a job, which one worker does at a time.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TaskId {
+    pub job: JobId,
+    pub number: i64,
 }
 
 impl Job {
@@ -72,7 +83,7 @@ pub struct Worker {
     pub threads: usize,
     /// Whether it runs inside a server.
     pub in_process: bool,
-    /// Of Statehouse, and of the libraries that it casts with.
+    /// Of Statehouse, and of the libraries that it converts with.
     pub versions: std::collections::BTreeMap<String, String>,
     pub started_at: Time,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{CastInfo, Digest, Warning};
+use super::{CastInfo, Derived, Digest, JobId, Recipe, VersionRef, Warning};
 use crate::tensor::{Dtype, Opaque};
 
 /// What reading a checkpoint found.
@@ -21,7 +21,34 @@ pub struct Summary {
     pub weights: WeightsInfo,
     pub normalization: Normalization,
     pub provenance: Provenance,
+    /// Present if it was made from other versions. Its `files` are then only side files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub derived: Option<Derived>,
     pub warnings: Vec<Warning>,
+}
+
+impl Summary {
+    /// The job that makes its weights, if one does.
+    pub fn job(&self) -> Option<JobId> {
+        let of_cast = self.normalization.cast.as_ref().and_then(|cast| cast.job);
+        of_cast.or(self.derived.as_ref().and_then(|derived| derived.job))
+    }
+
+    pub fn set_job(&mut self, job: Option<JobId>) {
+        self.normalization.cast.iter_mut().for_each(|cast| cast.job = job);
+        self.derived.iter_mut().for_each(|derived| derived.job = job);
+    }
+
+    /// The versions that it is made from.
+    pub fn sources(&self) -> &[VersionRef] {
+        self.derived.as_ref().map_or(&[], |derived| &derived.sources)
+    }
+
+    /// What that job casts them to.
+    pub fn recipe(&self) -> Option<Recipe> {
+        let of_cast = self.normalization.cast.as_ref().map(CastInfo::recipe);
+        of_cast.or(self.derived.as_ref().map(Derived::recipe))
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -59,7 +86,7 @@ pub struct Normalization {
     pub cast: Option<CastInfo>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Provenance {
     /// The framework and its version, where the file states them.
     pub framework: Option<String>,

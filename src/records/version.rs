@@ -12,9 +12,9 @@ use crate::tensor::Real;
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ready,
-    /// Its cast has not finished.
+    /// Its cast or derivation has not finished.
     Converting,
-    /// Its cast failed or was cancelled. The original is kept.
+    /// That failed or was cancelled. An uploaded original is kept.
     Failed,
 }
 
@@ -57,7 +57,7 @@ pub struct Version {
     pub parent: Option<String>,
     /// What this version added to the store, after deduplication and compression.
     pub stored_bytes: u64,
-    /// In the answer to a publish that did not wait: the cast's job.
+    /// In the answer to a publish that did not wait: the job that makes its weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<Job>,
     #[serde(skip)]

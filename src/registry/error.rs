@@ -8,7 +8,7 @@ use crate::analysis::metrics::LogError;
 use crate::catalog::CatalogError;
 use crate::chunks::ChunkError;
 use crate::codec::packet::PacketError;
-use crate::convert::CastError;
+use crate::convert::ConvertError;
 use crate::manifest::ManifestError;
 use crate::memory::Busy;
 
@@ -43,8 +43,8 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-impl From<CastError> for Error {
-    fn from(error: CastError) -> Self {
+impl From<ConvertError> for Error {
+    fn from(error: ConvertError) -> Self {
         Self::Manifest(error.into())
     }
 }

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use access::{Access, AccessError, Caller, NewToken};
 use anyhow::Context;
-pub use derive::{Derive, DeriveError};
+pub use derive::{Derive, DeriveError, Runner};
 pub use error::{Error, Result};
 pub use export::{Export, ExportError, Holding, Planned, Prepared};
 pub use ingest::{Draft, DraftRef, Ingest, IngestError, Keeper, Labels, NewFile, Options, Publish, Published, Spool};

@@ -4,3 +4,5 @@ pub mod api;
 mod hub;
 pub mod listen;
 pub mod web;
+
+pub use hub::place_of_weights;

@@ -104,6 +104,15 @@ impl Dtype {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    pub fn is_float8(self) -> bool {
+        self.name().starts_with("F8")
+    }
+
+    /// Booleans count too.
+    pub const fn is_integer(self) -> bool {
+        self.is_signed_integer() || matches!(self, Self::Bool | Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
     pub const fn is_signed_integer(self) -> bool {
         matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }

@@ -1,4 +1,4 @@
-//! Conversions between f32 and the little-endian bytes of the two 16-bit floats. They have no branches or calls, so a
+//! Conversions between f32 and the little-endian bytes of the narrow floats. They have no branches or calls, so a
 //! loop over them is vectorized for whatever processor it is compiled for.
 
 /// The difference between the exponent biases of f32 and f16, in an f32's exponent field.
@@ -39,4 +39,33 @@ pub fn to_bf16(x: f32) -> [u8; 2] {
     // A carry out of the fraction raises the exponent, up to infinity. It could do that to a NaN too, hence the test.
     let rounded = x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16;
     if x.is_nan() { 0x7fc0 } else { rounded as u16 }.to_le_bytes()
+}
+
+/// The same difference for float8_e4m3fn.
+const FP8_REBIAS: u32 = (127 - 7) << 23;
+
+/// Exact, from a float8_e4m3fn.
+#[inline(always)]
+pub fn from_fp8(bits: u8) -> f32 {
+    let magnitude = u32::from(bits & 0x7f);
+    let subnormal = (magnitude as i32 as f32 / 512.0).to_bits();
+    let normal = if magnitude < 0x7f { (magnitude << 20) + FP8_REBIAS } else { f32::NAN.to_bits() };
+    f32::from_bits(u32::from(bits & 0x80) << 24 | if magnitude < 8 { subnormal } else { normal })
+}
+
+/// Rounds to the nearest even float8_e4m3fn, in the way of [`to_f16`]. The magnitude must be at most 448.
+#[inline(always)]
+pub fn to_fp8(x: f32) -> u8 {
+    let magnitude = x.abs().to_bits();
+    let subnormal = (x.abs() + 16384.0).to_bits().wrapping_sub(16384f32.to_bits());
+    let normal = magnitude.wrapping_sub(FP8_REBIAS).wrapping_add(0x7ffff + (magnitude >> 20 & 1)) >> 20;
+    (x.to_bits() >> 24 & 0x80 | if magnitude < FP8_REBIAS + (1 << 23) { subnormal } else { normal }) as u8
+}
+
+/// Such a loop, as far as the shorter slice goes.
+#[inline(always)]
+pub fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
+    for (slot, &value) in to.iter_mut().zip(from) {
+        *slot = convert(value);
+    }
 }

@@ -20,7 +20,7 @@ pub use real::Real;
 pub use stats::Stats;
 pub use tree::{Group, Kind, Mark, Marks, Opaque, Value};
 pub use view::View;
-pub use widen::{RUN, widen, widened};
+pub use widen::{RUN, narrow, widen, widened};
 
 /// The unit in which tensors are hashed, stored and streamed. Part of the digest algorithm, so it never changes.
 pub const BLOCK: u64 = 1 << 20;

@@ -61,6 +61,10 @@ impl Stats {
         }
     }
 
+    pub fn is_finite(&self) -> bool {
+        self.nan + self.inf == 0
+    }
+
     /// The population standard deviation.
     pub fn std(&self) -> f64 {
         (self.m2.0 / self.finite.max(1) as f64).sqrt()

@@ -1,11 +1,11 @@
-//! Turns stored values of any dtype into f64, a cache-sized run at a time.
+//! Turns stored values of any dtype into f64, a cache-sized run at a time, and floats back.
 //!
 //! Every value is exact, except 64-bit integers beyond 2^53: two of those that differ may widen to one number.
 
 use multiversion::multiversion;
 
 use super::Dtype;
-use super::halves::{from_bf16, from_f16};
+use super::halves::{from_bf16, from_f16, from_fp8, map, to_bf16, to_f16};
 
 /// The most numbers that one call of [`widen`] gives.
 pub const RUN: usize = 1024;
@@ -46,7 +46,7 @@ pub fn widen<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f64; RUN]) -> &'a mut
         Dtype::U32 => each(bytes, out, |b| u32::from_le_bytes(b).into()),
         Dtype::U64 => each(bytes, out, |b| u64::from_le_bytes(b) as f64),
         Dtype::F8E5M2 => each(bytes, out, |[b]| from_f16([0, b]).into()),
-        Dtype::F8E4M3 => each(bytes, out, |[b]| if b & 0x7f == 0x7f { f64::NAN } else { minifloat(b, 3, 7) }),
+        Dtype::F8E4M3 => each(bytes, out, |[b]| from_fp8(b).into()),
         Dtype::F8E4M3Fnuz => each(bytes, out, |[b]| if b == 0x80 { f64::NAN } else { minifloat(b, 3, 8) }),
         Dtype::F8E5M2Fnuz => each(bytes, out, |[b]| if b == 0x80 { f64::NAN } else { minifloat(b, 2, 16) }),
         Dtype::F8E8M0 => each(bytes, out, |[b]| if b == 0xff { f64::NAN } else { two_to(i32::from(b) - 127) }),
@@ -58,11 +58,22 @@ pub fn widen<'a>(dtype: Dtype, bytes: &[u8], out: &'a mut [f64; RUN]) -> &'a mut
     out
 }
 
+/// Fills `out` with values of one of the four float types, rounded as a cast rounds them.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub fn narrow(dtype: Dtype, values: &[f64], out: &mut [u8]) {
+    match dtype {
+        Dtype::F16 => map(values, out.as_chunks_mut().0, |x| to_f16(x as f32)),
+        Dtype::BF16 => map(values, out.as_chunks_mut().0, |x| to_bf16(x as f32)),
+        Dtype::F32 => {
+            map(values, out.as_chunks_mut().0, |x| if x.is_nan() { f32::NAN } else { x as f32 }.to_le_bytes())
+        }
+        _ => map(values, out.as_chunks_mut().0, |x| if x.is_nan() { f64::NAN } else { x }.to_le_bytes()),
+    }
+}
+
 #[inline(always)]
 fn each<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
-    for (slot, element) in out.iter_mut().zip(bytes.as_chunks::<N>().0) {
-        *slot = convert(*element);
-    }
+    map(bytes.as_chunks().0, out, convert);
 }
 
 /// `power` must be the exponent of a normal f64.

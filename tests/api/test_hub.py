@@ -56,6 +56,14 @@ load("fp16", first.half().float(), "gpt", revision="prod", variant="fp16", dtype
 load("sharded fp16", large.half().float(), "large", variant="fp16", dtype=torch.float32)
 results["tokens"] = tf.AutoTokenizer.from_pretrained("gpt", revision="prod")("a b")["input_ids"]
 
+config = tf.LlamaConfig(vocab_size=40, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+llama = tf.LlamaForCausalLM(config).eval()
+llama.save_pretrained(home / "llama")
+publish("llama", (home / "llama").iterdir())
+body, headers = {"op": "quantize", "from": ["llama"], "scheme": "int8"}, {"Authorization": f"Bearer {token}"}
+requests.post(f"{url}/v1/models/llama-int8/derivations", json=body, headers=headers).raise_for_status()
+results["quantized"] = tf.AutoModelForCausalLM.from_pretrained("llama-int8")(ids).logits, llama(ids).logits
+
 vision, image = timm.create_model("test_resnet", num_classes=3).eval(), torch.randn(1, 3, 32, 32)
 timm.models._hub.save_for_hf(vision, home / "vision", safe_serialization=False)
 publish("vision", (home / "vision").iterdir(), alias="prod")
@@ -110,6 +118,7 @@ def test_transformers_and_timm_give_the_outputs_of_the_source(embedded_deploymen
         assert not torch.equal(results[one]["actual"], results[other]["actual"])
     assert results["tokens"] == [2, 5, 6, 3]
     assert torch.equal(*results["timm"])
+    assert torch.allclose(*results["quantized"], atol=0.01) and not torch.equal(*results["quantized"])
     assert {
         "models--gpt/model.fp16.safetensors",
         "models--large/model.safetensors.index.json",

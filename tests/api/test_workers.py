@@ -118,6 +118,26 @@ def test_another_worker_finishes_the_job_of_one_that_was_killed(pool):
     pool.assert_promoted_once()
 
 
+def test_workers_share_a_job_and_only_a_killed_ones_task_is_run_again(cluster):
+    weights = {f"w{index}": randn(50_000, seed=index) for index in range(5)}
+    server = cluster.serve("--workers", "0", *LEASE)
+    path = ok(server.upload("net", weights, dtype="fp16", wait=False), 202).headers["Location"]
+    with contextlib.closing(Valve(cluster.store)) as valve:
+        held = cluster.spawn("worker", *LEASE, "--task-size", "1", env=valve.env)
+        held.wait_until(valve.reached.is_set, "the worker to write")
+        cluster.spawn("worker", *LEASE)
+        wait_until(lambda: cluster.sql("SELECT COUNT(*) FROM tasks WHERE status = 'done'") == "4", "the other tasks")
+        assert server.json(path)["status"] == "running" and server.json(path)["progress"] >= 0.8
+        ok(server.post("/v1/gc", grace=0))
+        held.kill()
+    job = wait_until(lambda: (job := server.json(path))["status"] == "succeeded" and job, "the job")
+    assert [task["attempts"] for task in job["report"]["tasks"]] == [2, 1, 1, 1, 1] and job["attempts"] == 2
+    ok(server.post("/v1/gc", grace=0))
+    assert_same(server.weights("net"), cast(weights, torch.float16))
+    assert server.version("net")["weights"] == server.publish("whole", weights, dtype="fp16")["weights"]
+    assert cluster.run("fsck").returncode == 0
+
+
 def test_a_late_result_from_a_worker_that_lost_its_job_is_rejected(pool):
     late, late_valve = pool.held_worker()
     late.child.send_signal(signal.SIGSTOP)
@@ -227,6 +247,8 @@ def test_check_device_compares_and_times_the_back_ends(with_torch):
     found = json.loads(result.stdout)
     assert found["device"] == "cpu" and found["identical_casts"] > 2**20
     assert found["native_gb_per_s"] > 0 and found["torch_gb_per_s"] > 0
+    assert [row["kernel"] for row in found["kernels"]] == ["cast", "fp8", "int8", "int4", "merge", "average"]
+    assert all(row["identical_values"] > 2**19 and row["torch_gb_per_s"] > 0 for row in found["kernels"])
 
     absent = statehouse("check-device", "--device", "cuda:99")
     assert absent.returncode != 0 and "cuda:99" in absent.stderr
@@ -277,7 +299,8 @@ def test_a_job_needs_no_message_and_old_workers_are_forgotten(deployment, model)
     job = ok(server.post(f"{version_path(model)}/conversions", json={"dtype": "fp16"}), 202).json()["id"]
     wait_until(lambda: server.json(f"/v1/jobs/{job}")["status"] == "succeeded", "the first attempt")
     # Behind the back of every process, as a failover might leave it.
-    deployment.sql("UPDATE cast_jobs SET status = 'queued', due_at = 0, source_id = (SELECT source_id FROM versions)")
+    deployment.sql("UPDATE cast_jobs SET status = 'queued', source_id = (SELECT source_id FROM versions)")
+    deployment.sql(f"INSERT INTO tasks (job_id, number, attempts) VALUES ({job}, 0, 1)")
     wait_until(lambda: server.json(f"/v1/jobs/{job}")["attempts"] == 2, "the second attempt")
 
     deployment.sql("INSERT INTO cast_workers (id, description, live_until) VALUES ('old', '{}', 1)")

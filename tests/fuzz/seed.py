@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from support import packets
 from support.checkpoints import loaded, saved_by_ranks
+from support.gguf_files import gguf_file
 from support.ranks import dcp_files, zero_3_files
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
@@ -55,6 +56,7 @@ def other_seeds():
         yield "npy", written(lambda f, a=array: np.save(f, a))[6:]
         for protocol in (0, 2, 5):
             yield "pickle", pickle.dumps(collections.OrderedDict(w=array), protocol)
+    yield "gguf", gguf_file({"w": np.ones((2, 3), np.float32)}, quantized=["Q8_0"])[4:]
     for path in filter(Path.is_file, FIXTURES.glob("*/*")):
         data = contents(path)
         if data.startswith(b"\x89HDF"):

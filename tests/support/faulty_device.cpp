@@ -6,6 +6,10 @@
 #include <stdexcept>
 #include <string>
 
+namespace c10 {
+enum class ScalarType : signed char {};
+}
+
 namespace at {
 // Like the real one, it is one pointer, and is returned in memory.
 struct Tensor {
@@ -13,18 +17,22 @@ struct Tensor {
     ~Tensor() {}
 };
 namespace _ops {
-struct isnan {
-    static Tensor call(const Tensor& self);
+// Every kernel's outputs pass through this on their way back, to be viewed as bytes.
+struct view_dtype {
+    static Tensor call(const Tensor& self, c10::ScalarType dtype);
 };
 
-Tensor isnan::call(const Tensor& self) {
+Tensor view_dtype::call(const Tensor& self, c10::ScalarType dtype) {
     std::string fault;
     std::ifstream(std::getenv("FAULT")) >> fault;
     if (fault == "poisoned") throw std::runtime_error("CUDA error: an illegal memory access was encountered");
     if (fault == "full") throw std::runtime_error("CUDA out of memory. Tried to allocate 2.00 MiB");
-    // A wrong answer to which values are NaN gives a cast of the right size and the wrong values.
-    const char* name = fault == "wrong" ? "_ZN2at4_ops8isfinite4callERKNS_6TensorE" : "_ZN2at4_ops5isnan4callERKNS_6TensorE";
-    return reinterpret_cast<Tensor (*)(const Tensor&)>(dlsym(RTLD_NEXT, name))(self);
+    auto view = reinterpret_cast<Tensor (*)(const Tensor&, c10::ScalarType)>(
+        dlsym(RTLD_NEXT, "_ZN2at4_ops10view_dtype4callERKNS_6TensorEN3c1010ScalarTypeE"));
+    auto negate = reinterpret_cast<Tensor (*)(const Tensor&)>(dlsym(RTLD_NEXT, "_ZN2at4_ops3neg4callERKNS_6TensorE"));
+    // Negated bytes are an output of the right size and the wrong values.
+    if (fault == "wrong") return negate(view(self, dtype));
+    return view(self, dtype);
 }
 }  // namespace _ops
 }  // namespace at

@@ -1,5 +1,6 @@
 //! Compares two versions: which tensors pair up, and the report once their differences are measured.
 
+mod dequantized;
 mod difference;
 mod files;
 mod pairing;
@@ -7,6 +8,7 @@ mod report;
 pub mod text;
 mod values;
 
+pub use dequantized::{Dequantized, Layer};
 pub use difference::Difference;
 pub use files::FileDiff;
 pub use pairing::{Pairing, Status};

@@ -5,9 +5,11 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use crate::convert::{CastError, Globs};
+use super::Dequantized;
+use crate::convert::{ConvertError, Globs};
 use crate::manifest::{Item, Manifest, Weight};
 use crate::normalize::Quantized;
+use crate::records::Scheme;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +38,8 @@ pub struct Pair {
     pub to: Option<Weight>,
     /// Whether each side holds the codes of a quantized layer.
     pub codes: [bool; 2],
+    /// For each side that is dequantized: from what.
+    pub schemes: [Option<Scheme>; 2],
 }
 
 pub struct Pairing {
@@ -49,6 +53,11 @@ impl Pair {
         self.to.as_ref().or(self.from.as_ref()).map_or("", |weight| &weight.name)
     }
 
+    /// Equal tensors count by their statistics, which dequantized ones lack.
+    pub fn must_be_read(&self) -> bool {
+        self.status == Status::Changed || (self.status != Status::Reshaped && self.schemes[0].is_some())
+    }
+
     /// The two tensors, if both hold values. Codes mean nothing without their scales, even beside other codes.
     pub fn values(&self) -> Option<(u32, u32)> {
         match (self.from.as_ref()?.item, self.to.as_ref()?.item, self.codes) {
@@ -59,7 +68,8 @@ impl Pair {
 }
 
 impl Pairing {
-    pub fn new(from: &Manifest, to: &Manifest, include: &[String], exclude: &[String]) -> Result<Self, CastError> {
+    pub fn new(sides: &[Dequantized; 2], include: &[String], exclude: &[String]) -> Result<Self, ConvertError> {
+        let [from, to] = sides.each_ref().map(|side| &*side.manifest);
         let old: HashMap<&str, &Weight> =
             from.weights.entries.iter().map(|weight| (weight.name.as_str(), weight)).collect();
         let new: HashSet<&str> = to.weights.entries.iter().map(|weight| weight.name.as_str()).collect();
@@ -76,11 +86,11 @@ impl Pairing {
 
         let quantized = [from, to].map(|manifest| manifest.quantized(&manifest.weights));
         let pair = |status, weights: [Option<&Weight>; 2]| {
-            let is_codes = |side: usize| match weights[side].map(|weight| weight.item) {
-                Some(Item::Tensor(id)) => quantized[side].get(&id) == Some(&Quantized::Codes),
-                _ => false,
-            };
-            Pair { status, from: weights[0].cloned(), to: weights[1].cloned(), codes: [0, 1].map(is_codes) }
+            let id = |side: usize| if let Item::Tensor(id) = weights[side]?.item { Some(id) } else { None };
+            let codes =
+                [0, 1].map(|side| id(side).is_some_and(|id| quantized[side].get(&id) == Some(&Quantized::Codes)));
+            let schemes = [0, 1].map(|side| Some(sides[side].layers.get(&id(side)?)?.codes.scheme));
+            Pair { status, from: weights[0].cloned(), to: weights[1].cloned(), codes, schemes }
         };
         let mut pairs = Vec::new();
         let mut renamed = HashSet::new();
@@ -111,12 +121,8 @@ impl Pairing {
         let comparable = |&(a, b): &(u32, u32)| {
             from.tensors[a as usize].layout.dtype().numbers() == to.tensors[b as usize].layout.dtype().numbers()
         };
-        let to_measure = pairs
-            .iter()
-            .filter(|pair| pair.status == Status::Changed)
-            .filter_map(Pair::values)
-            .filter(comparable)
-            .collect();
+        let to_measure =
+            pairs.iter().filter(|pair| pair.must_be_read()).filter_map(Pair::values).filter(comparable).collect();
         Ok(Self { pairs, to_measure })
     }
 }

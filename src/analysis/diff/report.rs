@@ -11,7 +11,7 @@ use super::values::{Change, changes, flattened};
 use super::{FileDiff, Pairing, Status};
 use crate::analysis::diff::Difference;
 use crate::manifest::{Manifest, Weight};
-use crate::records::Version;
+use crate::records::{Scheme, Version};
 use crate::tensor::{Dtype, Real};
 
 /// How to sort changed tensors: the largest change first, or by name.
@@ -110,6 +110,10 @@ pub struct Side {
     pub inf: u64,
     /// Whether it holds the codes of a quantized layer, and not values.
     pub codes: bool,
+    /// Present if it stands for the codes and scales of a `compressed-tensors` layer, whose values were compared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub dequantized: Option<Scheme>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -170,15 +174,12 @@ impl Diff {
         let mut tensors = Vec::new();
         let mut modules = IndexMap::<&str, (u64, u64, Difference)>::new();
         for pair in &pairing.pairs {
-            let from = pair.from.as_ref().map(|weight| Side::of(manifests[0], weight, pair.codes[0]));
-            let to = pair.to.as_ref().map(|weight| Side::of(manifests[1], weight, pair.codes[1]));
-            let retyped = from.as_ref().zip(to.as_ref()).is_some_and(|(from, to)| from.dtype != to.dtype);
+            let from = pair.from.as_ref().map(|weight| Side::of(manifests[0], weight, pair.codes[0], pair.schemes[0]));
+            let to = pair.to.as_ref().map(|weight| Side::of(manifests[1], weight, pair.codes[1], pair.schemes[1]));
+            let retyped = from.as_ref().zip(to.as_ref()).is_some_and(|(from, to)| from.stored_as() != to.stored_as());
             let difference = pair.values().and_then(|ids| {
-                let read = pairing
-                    .to_measure
-                    .get_index_of(&ids)
-                    .map(|index| measured[index])
-                    .filter(|_| pair.status == Status::Changed);
+                let read =
+                    pairing.to_measure.get_index_of(&ids).map(|index| measured[index]).filter(|_| pair.must_be_read());
                 let stats = manifests[0].tensors[ids.0 as usize].stats;
                 let read =
                     read.or(matches!(pair.status, Status::Unchanged | Status::Renamed).then(Difference::default))?;
@@ -267,11 +268,15 @@ impl Counts {
 }
 
 impl Side {
-    fn of(manifest: &Manifest, weight: &Weight, codes: bool) -> Self {
+    pub fn stored_as(&self) -> Option<String> {
+        self.dequantized.map(Scheme::name).or(self.dtype.map(|dtype| dtype.to_string()))
+    }
+
+    fn of(manifest: &Manifest, weight: &Weight, codes: bool, dequantized: Option<Scheme>) -> Self {
         let tensor = manifest.tensor(weight.item);
         let (dtype, shape) = tensor.map(|tensor| (tensor.layout.dtype(), tensor.layout.shape().to_vec())).unzip();
         let stats = tensor.filter(|_| !codes).map(|tensor| tensor.stats).unwrap_or_default();
-        Self { name: weight.name.clone(), dtype, shape, nan: stats.nan, inf: stats.inf, codes }
+        Self { name: weight.name.clone(), dtype, shape, nan: stats.nan, inf: stats.inf, codes, dequantized }
     }
 }
 

@@ -124,8 +124,11 @@ pub fn note(tensor: &TensorDiff) -> String {
         (Some(from), _) if tensor.status == Status::Renamed => format!("was {}", from.name),
         (Some(from), Some(to)) if tensor.size.is_none() => format!("{} → {}", describe(from), describe(to)),
         (Some(from), Some(to)) => {
-            let dtypes =
-                from.dtype.zip(to.dtype).filter(|(from, to)| from != to).map(|(from, to)| format!("{from} → {to}"));
+            let dtypes = from
+                .stored_as()
+                .zip(to.stored_as())
+                .filter(|(from, to)| from != to)
+                .map(|(from, to)| format!("{from} → {to}"));
             let counts = [("NaN", from.nan, to.nan), ("inf", from.inf, to.inf)]
                 .into_iter()
                 .filter(|(_, from, to)| from + to > 0);

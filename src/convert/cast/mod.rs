@@ -3,18 +3,14 @@
 //! A value's cast depends on that value alone, and is the same on every back end. So a tensor may be cut into blocks at
 //! any element, and a cast that one device stored can be made again by another.
 
-mod loss;
 mod native;
 mod policy;
 #[cfg(feature = "torch")]
 mod torch;
-pub mod verify;
 
-pub use loss::Loss;
 pub use native::convert;
 pub use policy::{CastPlan, Subject, overflows};
 
-use super::{Backend, CastError};
 use crate::tensor::Dtype;
 
 /// What happens to one tensor.
@@ -36,30 +32,9 @@ impl Conversion {
     }
 }
 
-/// Whole elements of one tensor, and what to make of them.
-///
 /// `from` must be one of the four float types, and the target F16, BF16 or F32. The kernels take any other for F32.
-#[derive(Clone, Copy)]
-pub struct Block<'a> {
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Caster {
     pub from: Dtype,
     pub conversion: Conversion,
-    pub bytes: &'a [u8],
-}
-
-impl Backend {
-    /// Each block's new bytes, and what it lost.
-    pub fn cast(&self, blocks: &[Block]) -> Result<Vec<(Vec<u8>, Loss)>, CastError> {
-        match self {
-            Self::Native => Ok(blocks
-                .iter()
-                .map(|&Block { from, conversion, bytes }| {
-                    let cast = convert(from, conversion, bytes);
-                    let loss = Loss::measure(from, bytes, conversion.to, &cast);
-                    (cast, loss)
-                })
-                .collect()),
-            #[cfg(feature = "torch")]
-            Self::Torch(torch) => torch.cast(blocks),
-        }
-    }
 }

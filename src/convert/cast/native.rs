@@ -4,7 +4,7 @@
 use multiversion::multiversion;
 
 use super::Conversion;
-use crate::tensor::halves::{from_bf16, from_f16, to_bf16, to_f16};
+use crate::tensor::halves::{from_bf16, from_f16, map, to_bf16, to_f16};
 use crate::tensor::{Dtype, RUN};
 
 /// Casts whole elements of one of the four float types.
@@ -51,11 +51,4 @@ pub fn convert(from: Dtype, conversion: Conversion, bytes: &[u8]) -> Vec<u8> {
         out.extend_from_slice(cast);
     }
     out
-}
-
-#[inline(always)]
-fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
-    for (slot, &value) in to.iter_mut().zip(from) {
-        *slot = convert(value);
-    }
 }

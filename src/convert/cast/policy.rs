@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::{Conversion, convert};
-use crate::convert::{CastError, Globs};
+use crate::convert::{ConvertError, Globs};
 use crate::records::{Kept, Overflow, Recipe, Target, Warning, quoted};
 use crate::tensor::{Dtype, widened};
 
@@ -40,7 +40,7 @@ pub fn overflows(peak: f64, to: Dtype) -> bool {
 }
 
 impl Recipe {
-    pub fn plan(&self, subjects: &[Subject]) -> Result<CastPlan, CastError> {
+    pub fn plan(&self, subjects: &[Subject]) -> Result<CastPlan, ConvertError> {
         let mut plan = CastPlan::default();
         let Some(to) = self.dtype.dtype() else { return Ok(plan) };
         let keep = Globs::new("keep", &self.keep)?.matches(subjects.iter().map(|subject| subject.name))?;
@@ -75,7 +75,7 @@ impl Recipe {
         }
         if !overflowing.is_empty() {
             let outcome = match self.overflow {
-                Overflow::Error => return Err(CastError::Overflow { to, names: overflowing }),
+                Overflow::Error => return Err(ConvertError::Overflow { to, names: overflowing }),
                 Overflow::Keep => "those tensors were left as they are",
                 Overflow::Clamp => "they were clamped",
                 Overflow::Inf => "they became infinite",
@@ -121,7 +121,7 @@ mod tests {
         Recipe::new(target, keep, Overflow::Error).plan(subjects).unwrap()
     }
 
-    fn plan_an_overflow(overflow: Overflow) -> Result<CastPlan, CastError> {
+    fn plan_an_overflow(overflow: Overflow) -> Result<CastPlan, ConvertError> {
         let subjects = [weight("small", 0), Subject { peak: 1e5, ..weight("large", 1) }];
         Recipe::new(Target::Fp16, Vec::new(), overflow).plan(&subjects)
     }
@@ -169,7 +169,7 @@ mod tests {
     #[test]
     fn an_overflow_refuses_the_cast_and_names_the_tensor() {
         let error = plan_an_overflow(Overflow::Error).unwrap_err();
-        assert!(matches!(error, CastError::Overflow { to: Dtype::F16, names } if names == ["large"]));
+        assert!(matches!(error, ConvertError::Overflow { to: Dtype::F16, names } if names == ["large"]));
     }
 
     #[test]

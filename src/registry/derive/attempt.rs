@@ -1,18 +1,25 @@
-//! One attempt at a job. Every report on it is conditional on the claim, so of several workers that run the same job,
+//! One attempt at a task. Every report on it is conditional on the claim, so of several workers that run the same task,
 //! only the newest can end it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cast::{Converted, Progress};
+use super::task::{Converted, Progress, Task};
 use super::{Derive, fail_version};
 use crate::catalog::{CatalogError, Claim, Conn};
 use crate::chunks::{ChunkError, Lease};
-use crate::convert::{Backend, CastError};
+use crate::convert::{Backend, ConvertError};
 use crate::cpu;
 use crate::manifest::ManifestError;
-use crate::records::{Cause, DeferredMove, Digest, HolderId, Job, JobId, Purpose, Status, Time, Version, Warning};
+use crate::records::{Cause, DeferredMove, Digest, Job, Purpose, Status, TaskId, Time, Version, Warning};
 use crate::registry::{Error, Result, find_version, lock};
+
+/// What a worker runs tasks with.
+pub struct Runner {
+    pub backend: Arc<Backend>,
+    /// About how many bytes of its sources each task reads, in the jobs that this worker splits.
+    pub task_size: u64,
+}
 
 const MAX_ATTEMPTS: i64 = 4;
 
@@ -20,7 +27,7 @@ const MAX_ATTEMPTS: i64 = 4;
 fn is_final(error: &Error) -> bool {
     match error {
         Error::Chunks(ChunkError::Damaged(_) | ChunkError::DamagedManifest) => true,
-        Error::Manifest(ManifestError::Cast(error)) => !matches!(error, CastError::Device(_)),
+        Error::Manifest(ManifestError::Convert(error)) => !matches!(error, ConvertError::Device(_)),
         _ => false,
     }
 }
@@ -42,84 +49,71 @@ fn stated_cause(error: &Error) -> String {
 }
 
 impl Derive {
-    /// Makes one attempt at a job, if it is waiting for one. An error means that its state could not be recorded.
-    pub async fn run_job(&self, id: JobId, worker: &str, backend: &Arc<Backend>) -> Result<()> {
-        let Some(claim) = self.catalog.write().await?.claim_job(id, worker, Time::now() + self.lease).await? else {
-            return Ok(());
-        };
-        let job = self.job(id).await?;
+    /// Makes one attempt at a task, if it is waiting for one. An error means that its state could not be recorded.
+    pub async fn run_task(&self, task: TaskId, worker: &str, runner: &Runner) -> Result<()> {
+        let mut tx = self.catalog.begin().await?;
+        let Some(claim) = &tx.claim_task(task, worker, Time::now() + self.lease).await? else { return Ok(()) };
+        tx.commit().await?;
+        let job = &self.job(task.job).await?;
         let lease = self.chunks.lease().await?;
-        let progress = Arc::new(Progress::default());
-        let work = async {
-            let parent = self.parent_weights(&job).await?;
-            self.cast(&job, lease.holder, parent, backend, &progress).await
-        };
-        let keep_claim = async {
-            loop {
-                tokio::time::sleep((self.lease / 5).min(Duration::from_millis(500))).await;
-                let renew = async {
-                    self.catalog
-                        .write()
-                        .await?
-                        .report_progress(claim, progress.fraction(), Time::now() + self.lease)
-                        .await
-                };
-                if matches!(renew.await, Ok(false)) {
-                    return;
-                }
-            }
-        };
+        let progress = &Progress::default();
+        let task = Task { derive: self, runner, claim, job, lease: &lease, progress };
         let converted = tokio::select! {
-            converted = work => Some(converted),
-            () = keep_claim => None,
+            converted = task.run() => converted,
+            () = self.keep_claim(claim, progress) => Ok(None),
         };
         let outcome = match converted {
-            Some(Ok(converted)) => self.complete(claim, &job, &lease, converted).await,
-            Some(Err(error)) => Err(error),
-            None => Ok(()),
+            Ok(Some(converted)) => self.complete(claim, job, &lease, converted).await,
+            unfinished => unfinished.map(drop),
         };
         lease.release().await;
         if let Err(error) = outcome {
-            tracing::warn!(job = %id, attempt = claim.attempt, %error, "a cast failed");
-            self.fail_attempt(claim, &job, &stated_cause(&error), is_final(&error)).await?;
+            tracing::warn!(job = %job.id, task = claim.task.number, attempt = claim.attempts, %error, "a task failed");
+            self.fail_attempt(claim, job, &stated_cause(&error), is_final(&error)).await?;
         }
         self.changed.send_replace(());
         Ok(())
     }
 
-    /// Gives the jobs of workers that have gone silent to the next one. Attempts are counted when they start,
-    /// so a job that kills its workers fails too.
-    pub async fn recover_jobs(&self) -> Result<()> {
-        let abandoned = self.catalog.read().await?.abandoned_jobs().await?;
-        for job in abandoned {
-            let worker = job.worker.as_deref().unwrap_or_default();
-            let error = format!("worker {worker} stopped during attempt {}", job.attempts);
-            self.fail_attempt(Claim { job: job.id, attempt: job.attempts, worker }, &job, &error, false).await?;
+    /// Renews a claim until it is found lost.
+    async fn keep_claim(&self, claim: &Claim, progress: &Progress) {
+        loop {
+            tokio::time::sleep((self.lease / 5).min(Duration::from_millis(500))).await;
+            let renew = async {
+                let mut tx = self.catalog.begin().await?;
+                let is_held = tx.renew_claim(claim, progress.fraction(), Time::now() + self.lease).await?;
+                tx.commit().await.map(|()| is_held)
+            };
+            if matches!(renew.await, Ok(false)) {
+                return;
+            }
+        }
+    }
+
+    /// Gives the tasks of workers that have gone silent to the next one. Attempts are counted when they start,
+    /// so a task that kills its workers fails its job too.
+    pub async fn recover_tasks(&self) -> Result<()> {
+        let lapsed = self.catalog.read().await?.lapsed_claims().await?;
+        for claim in lapsed {
+            let error = format!("worker {} stopped during attempt {}", claim.worker, claim.attempts);
+            self.fail_attempt(&claim, &self.job(claim.task.job).await?, &error, false).await?;
         }
         Ok(())
     }
 
-    async fn fail_attempt(&self, claim: Claim<'_>, job: &Job, error: &str, is_final: bool) -> Result<()> {
+    async fn fail_attempt(&self, claim: &Claim, job: &Job, error: &str, is_final: bool) -> Result<()> {
         let (mut tx, _) = lock(&self.catalog, &job.model).await?;
         let error = &error.replace('\0', "");
-        if !is_final && claim.attempt < MAX_ATTEMPTS {
-            let backoff = self.lease / 30 * 3u32.pow(claim.attempt as u32 - 1);
-            tx.retry_job(claim, error, Time::now() + backoff).await?;
+        if !is_final && claim.attempts < MAX_ATTEMPTS {
+            let backoff = self.lease / 30 * 3u32.pow(claim.attempts as u32 - 1);
+            tx.retry_task(claim, error, Time::now() + backoff).await?;
         } else if tx.finish_job(claim, Err(error)).await? {
             fail_version(&mut tx, job, error).await?;
         }
         Ok(tx.commit().await?)
     }
 
-    /// The weights that a job's result is likely to be near.
-    async fn parent_weights(&self, job: &Job) -> Result<Option<HolderId>> {
-        let mut conn = self.catalog.read().await?;
-        let parent = find_version(&mut conn, &job.at()).await?.parent;
-        let Some(parent) = parent.and_then(|parent| parent.parse().ok()) else { return Ok(None) };
-        Ok(conn.version(&parent).await?.map(|parent| parent.ids.weights))
-    }
-
-    async fn complete(&self, claim: Claim<'_>, job: &Job, lease: &Lease, converted: Converted) -> Result<()> {
+    async fn complete(&self, claim: &Claim, job: &Job, lease: &Lease, converted: Converted) -> Result<()> {
         let Converted { manifest, report, stored_bytes } = converted;
         let weights = cpu::run_sized(manifest.weight(), move || manifest.weights_info()).await;
         let (mut tx, _) = lock(&self.catalog, &job.model).await?;
@@ -135,6 +129,9 @@ impl Derive {
             version.summary.original_kept = false;
             version.stored_bytes = stored_bytes;
         }
+        if job.purpose == Purpose::Derivation {
+            version.ids.source = holder;
+        }
         if job.purpose != Purpose::Conversion {
             version.status = Status::Ready;
             version.ids.weights = holder;
@@ -143,7 +140,9 @@ impl Derive {
             self.move_deferred_aliases(&mut tx, &mut version).await?;
         }
         tx.update_version(&version).await?;
-        tx.store_cast(version.ids.version, Digest::of_json(&job.cast), holder).await?;
+        if job.purpose != Purpose::Derivation {
+            tx.store_cast(version.ids.version, Digest::of_json(&job.cast), holder).await?;
+        }
         Ok(tx.commit().await?)
     }
 

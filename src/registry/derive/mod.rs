@@ -1,18 +1,22 @@
 //! Jobs that make new weights from stored ones: asking for them, waiting for them, and cancelling them.
-//! `attempt` runs one on a worker, and each kind of conversion has a file beside it.
+//! On a worker, `attempt` claims one of a job's tasks and reports on it, and `task` does its work.
 
 mod attempt;
-mod cast;
+mod sources;
+mod task;
 
 use std::time::{Duration, Instant};
 
+pub use attempt::Runner;
 use serde_json::json;
+pub(super) use sources::Sources;
 use tokio::sync::watch;
 
 use crate::catalog::{Catalog, Conn};
 use crate::chunks::ChunkStore;
 use crate::records::{Recipe, Warning, *};
-use crate::registry::{Error, ExportError, Promote, Result, find_version, lock};
+use crate::registry::export::original_of;
+use crate::registry::{Error, Promote, Result, find_version, lock};
 
 /// How long a publish waits behind other jobs while workers are live.
 const BUSY_WAIT: Duration = Duration::from_secs(600);
@@ -25,13 +29,17 @@ pub enum DeriveError {
     Ended(JobId),
     #[error("the cast of `{at}` did not succeed, and the version keeps its original (job {job}): {reason}")]
     Failed { at: VersionRef, job: JobId, reason: String },
+    #[error("the derivation of `{at}` did not succeed, so that version has no weights (job {job}): {reason}")]
+    NotDerived { at: VersionRef, job: JobId, reason: String },
     #[error(
-        "`{at}` is stored, but no worker has taken its cast; start one with `statehouse worker`, and follow it at /v1/jobs/{job}"
+        "`{at}` is stored, but no worker has taken its job; start one with `statehouse worker`, and follow it at /v1/jobs/{job}"
     )]
     NoWorker { at: VersionRef, job: JobId },
-    #[error("the database went back to an earlier state while `{0}` was being cast, and has lost it; publish again")]
+    #[error(
+        "the database went back to an earlier state while `{0}` was being converted, and has lost it; publish again"
+    )]
     Restored(VersionRef),
-    #[error("`{0}` was deleted, or lost with a restored database, while this publish waited for its cast")]
+    #[error("`{0}` was deleted, or lost with a restored database, while this publish waited for its job")]
     Gone(VersionRef),
 }
 
@@ -41,11 +49,11 @@ pub struct Derive {
     pub catalog: Catalog,
     pub(super) chunks: ChunkStore,
     pub(super) promote: Promote,
-    /// How long a job outlives its worker.
+    /// How long a task outlives its worker.
     pub lease: Duration,
     /// How long a publish waits for a worker to appear.
     pub(super) job_wait: Duration,
-    /// Signals that this process has queued or ended a job. Other processes find out by polling.
+    /// Signals that this process has queued a task or ended a job. Other processes find out by polling.
     pub changed: watch::Sender<()>,
 }
 
@@ -75,21 +83,17 @@ impl Derive {
         if recipe.dtype.dtype().is_none() {
             return Err(Error::Invalid("a conversion needs a dtype to cast to: fp16, bf16, fp32 or mixed16".into()));
         }
-        let check_original = |version: &Version| {
-            version.summary.original_kept.then_some(()).ok_or(ExportError::OriginalReleased(version.at()))
-        };
         let version = find_version(&mut self.catalog.read().await?, at).await?;
-        check_original(&version)?;
-        let source = self.chunks.manifest(version.ids.source).await?;
+        let source = self.chunks.manifest(original_of(&version)?).await?;
         source.plan_cast(&source.weights, &recipe, &[], false)?;
         let (mut tx, model) = lock(&self.catalog, &at.model).await?;
         let version = find_version(&mut tx, &version.at()).await?;
-        check_original(&version)?;
+        let source = original_of(&version)?;
         let active = tx.active_jobs(model.id).await?;
         if let Some(job) = active.into_iter().find(|job| job.version == version.version && job.cast == recipe) {
             return Ok(job);
         }
-        let job = tx.create_job(version.ids.version, version.ids.source, Purpose::Conversion, &recipe).await?;
+        let job = tx.create_job(version.ids.version, source, &[], Purpose::Conversion, &recipe).await?;
         tx.audit(
             actor,
             "job.create",
@@ -134,7 +138,11 @@ impl Derive {
                 JobStatus::Failed | JobStatus::Cancelled => {
                     let reason =
                         job.error.filter(|_| job.status == JobStatus::Failed).unwrap_or("it was cancelled".into());
-                    return Err(DeriveError::Failed { at: at.clone(), job: id, reason }.into());
+                    let at = at.clone();
+                    return Err(match job.purpose {
+                        Purpose::Derivation => DeriveError::NotDerived { at, job: id, reason }.into(),
+                        _ => DeriveError::Failed { at, job: id, reason }.into(),
+                    });
                 }
                 _ if started.elapsed() < self.job_wait => {}
                 status => {
@@ -155,7 +163,8 @@ async fn fail_version(tx: &mut Conn, job: &Job, reason: &str) -> Result<()> {
     let mut version = find_version(tx, &job.at()).await?;
     if job.purpose != Purpose::Conversion && version.status == Status::Converting {
         version.status = Status::Failed;
-        version.summary.warnings.push(Warning::new("cast_failed", format!("the cast did not succeed: {reason}")));
+        let what = if job.purpose == Purpose::Derivation { "derivation" } else { "cast" };
+        version.summary.warnings.push(Warning::new("cast_failed", format!("the {what} did not succeed: {reason}")));
         tx.take_deferred_aliases(version.ids.version).await?;
         tx.update_version(&version).await?;
     }

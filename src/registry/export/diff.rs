@@ -1,23 +1,65 @@
 //! Measures a diff. Equal chunks are never read, the rest is streamed, and the measurements are remembered.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 
 use super::{file_of, weights_of};
-use crate::analysis::diff::{Diff, Difference, FileDiff, Pairing, Scope};
-use crate::chunks::Source;
+use crate::analysis::diff::{Dequantized, Diff, Difference, FileDiff, Layer, Pairing, Scope};
+use crate::chunks::{Part, Source};
 use crate::cpu;
 use crate::manifest::{Manifest, Plan};
 use crate::memory::Use;
 use crate::records::{Digest, Version};
 use crate::registry::{Error, Export, ExportError, Result};
-use crate::tensor::steps;
+use crate::tensor::{Dtype, Layout, steps};
 
 /// Roughly the memory that comparing takes for each name.
 const ROW_BYTES: u64 = 1024;
 const MOST_CONFIGURATIONS: usize = 64;
+
+/// One side of a pair of tensors.
+struct Stored<'a> {
+    layout: &'a Layout,
+    coding: Coding,
+    /// The tensor itself, or its codes and its scales.
+    sources: Vec<Arc<Source>>,
+}
+
+#[derive(Clone, Copy)]
+struct Coding {
+    dtype: Dtype,
+    layer: Option<Layer>,
+}
+
+impl<'a> Stored<'a> {
+    fn new(side: &'a Dequantized, id: u32) -> Self {
+        let layout_of = |id: u32| &side.manifest.tensors[id as usize].layout;
+        let layer = side.layers.get(&id).copied();
+        let ids = layer.map_or(vec![id], |layer| layer.tensors.into());
+        let sources = ids.into_iter().map(|id| Source::new(&side.manifest, layout_of(id).clone())).collect();
+        Self { layout: layout_of(id), coding: Coding { dtype: layout_of(id).dtype(), layer }, sources }
+    }
+
+    fn parts(&self, elements: &Range<u64>) -> Vec<Part> {
+        let ranges = self.coding.layer.map_or(vec![elements.clone()], |layer| layer.elements(elements).into());
+        self.sources.iter().zip(ranges).map(|(source, range)| source.part(range)).collect()
+    }
+}
+
+impl Coding {
+    /// Takes the bytes of its parts.
+    fn values(self, parts: &mut impl Iterator<Item = Bytes>) -> Bytes {
+        let mut next = || parts.next().expect("each part has been read");
+        match self.layer {
+            Some(layer) => layer.codes.dequantize(&next(), &next()).into(),
+            None => next(),
+        }
+    }
+}
 
 impl Export {
     pub async fn diff(&self, from: &Version, to: &Version, scope: Scope) -> Result<Diff> {
@@ -25,22 +67,24 @@ impl Export {
         let new = self.chunks.manifest(weights_of(to)?).await?;
         let bytes = ROW_BYTES * old.weights.entries.len().max(new.weights.entries.len()) as u64;
         let _share = self.chunks.memory.admit(Use::Plan, bytes).await?;
-        let pair =
-            move || Pairing::new(&old, &new, &scope.include, &scope.exclude).map(|pairing| (pairing, old, new, scope));
-        let (pairing, old, new, scope) = cpu::run_sized(bytes, pair).await?;
+        let pair = move || {
+            let sides = [old, new].map(Dequantized::of);
+            Pairing::new(&sides, &scope.include, &scope.exclude).map(|pairing| (pairing, sides, scope))
+        };
+        let (pairing, sides, scope) = cpu::run_sized(bytes, pair).await?;
         let mut measured = Vec::new();
         if !pairing.to_measure.is_empty() {
-            let describe = |manifest: &Manifest, id: u32| {
-                (manifest.tensors[id as usize].digest, manifest.tensors[id as usize].layout.dtype())
+            let describe = |side: usize, id: u32| {
+                let tensor = &sides[side].manifest.tensors[id as usize];
+                (tensor.digest, tensor.layout.dtype())
             };
-            let key = Digest::of_json(&(
-                "diff",
-                pairing.to_measure.iter().map(|&(a, b)| (describe(&old, a), describe(&new, b))).collect::<Vec<_>>(),
-            ));
+            let pairs = Vec::from_iter(pairing.to_measure.iter().map(|&(a, b)| (describe(0, a), describe(1, b))));
+            let key = Digest::of_json(&("diff", pairs));
             let compute =
-                async { Ok(serde_json::to_vec(&self.measure(&old, &new, &pairing).await?).map_err(io::Error::other)?) };
+                async { Ok(serde_json::to_vec(&self.measure(&sides, &pairing).await?).map_err(io::Error::other)?) };
             measured = serde_json::from_slice(&self.cached(key, compute).await?).map_err(io::Error::other)?;
         }
+        let [old, new] = sides.map(|side| side.manifest);
         let files = self.diff_files(from, to).await?;
         let from = from.clone();
         let to = to.clone();
@@ -67,30 +111,30 @@ impl Export {
         self.stream_whole(plan).await?.map_ok(Vec::from).try_concat().await
     }
 
-    async fn measure(&self, old: &Arc<Manifest>, new: &Arc<Manifest>, pairing: &Pairing) -> Result<Vec<Difference>> {
+    async fn measure(&self, sides: &[Dequantized; 2], pairing: &Pairing) -> Result<Vec<Difference>> {
         let mut tasks = Vec::new();
         for (index, &(a, b)) in pairing.to_measure.iter().enumerate() {
-            let a = &old.tensors[a as usize].layout;
-            let b = &new.tensors[b as usize].layout;
-            let sources = [Source::new(old, a.clone()), Source::new(new, b.clone())];
-            for elements in steps(a.numel(), a.step().max(b.step())) {
-                let parts: Vec<_> = sources.iter().map(|source| source.part(elements.clone())).collect();
-                if a.dtype() != b.dtype() || parts[0].chunks().is_none_or(|chunks| Some(chunks) != parts[1].chunks()) {
-                    tasks.push((parts, (index, a.dtype(), b.dtype())));
+            let old = Stored::new(&sides[0], a);
+            let new = Stored::new(&sides[1], b);
+            // Whole groups of both sides, which whole rows are.
+            let is_plain = old.coding.layer.is_none() && new.coding.layer.is_none();
+            let unit = if is_plain { 1 } else { old.layout.shape()[1] };
+            let step = (old.layout.step().max(new.layout.step()) / unit).max(1) * unit;
+            for elements in steps(old.layout.numel(), step) {
+                let parts = [old.parts(&elements), new.parts(&elements)].concat();
+                let is_comparable = is_plain && old.coding.dtype == new.coding.dtype;
+                if !is_comparable || parts[0].chunks().is_none_or(|chunks| Some(chunks) != parts[1].chunks()) {
+                    tasks.push((parts, (index, old.coding, new.coding)));
                 }
             }
         }
+        let compare = |((index, from, to), parts): ((usize, Coding, Coding), Vec<Bytes>)| {
+            let mut parts = parts.into_iter();
+            (index, Difference::between(from.dtype, &from.values(&mut parts), to.dtype, &to.values(&mut parts)))
+        };
         let mut batches = self
             .chunks
-            .read(tasks, |batch| {
-                batch
-                    .map(|task| {
-                        task.map(|((index, from, to), values)| {
-                            (index, Difference::between(from, &values[0], to, &values[1]))
-                        })
-                    })
-                    .collect::<Result<Vec<_>, _>>()
-            })
+            .read(tasks, move |batch| batch.map(|task| task.map(compare)).collect::<Result<Vec<_>, _>>())
             .await?;
         let mut measured = vec![Difference::default(); pairing.to_measure.len()];
         while let Some(batch) = batches.try_next().await? {

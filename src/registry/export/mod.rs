@@ -29,6 +29,12 @@ const PLAN_KEPT_FOR: u64 = 3;
 pub enum ExportError {
     #[error("`{at}` is {status}, not ready; its original is still there, with `format=original` or `dtype=source`")]
     NotReady { at: VersionRef, status: &'static str },
+    #[error("`{at}` is {status}, and a derived version has no weights until its job has succeeded")]
+    NotDerived { at: VersionRef, status: &'static str },
+    #[error(
+        "`{0}` was derived from other versions, so it has no original; take its weights as safetensors or pt, its side files from `/files/NAME`, or its whole folder through `/hf`"
+    )]
+    NoOriginal(VersionRef),
     #[error("`{0}` was published with `keep_original=false`, so only its cast weights and side files remain")]
     OriginalReleased(VersionRef),
     #[error("this version has several files, so fetch each from `/files/NAME`: {}", quoted(.0))]
@@ -81,14 +87,21 @@ impl Prepared {
     }
 }
 
-fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
+pub(super) fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
     match version.status {
         Status::Ready => Ok(version.ids.weights),
+        status if version.summary.derived.is_some() => {
+            Err(ExportError::NotDerived { at: version.at(), status: status.name() })
+        }
         status => Err(ExportError::NotReady { at: version.at(), status: status.name() }),
     }
 }
 
-fn original_of(version: &Version) -> Result<HolderId, ExportError> {
+/// What casts start from: the upload, or what a derivation made.
+pub(super) fn original_of(version: &Version) -> Result<HolderId, ExportError> {
+    if version.summary.derived.is_some() {
+        return weights_of(version);
+    }
     version
         .summary
         .original_kept
@@ -208,6 +221,7 @@ impl Export {
             return Ok(planned.value.part_of(&planned));
         }
         match &version.summary.files[..] {
+            _ if version.summary.derived.is_some() => Err(ExportError::NoOriginal(version.at()).into()),
             [only] => self.prepare_file(version, &only.name).await,
             _ if !version.summary.original_kept => Err(ExportError::OriginalReleased(version.at()).into()),
             files => Err(ExportError::SeveralFiles(files.iter().map(|file| file.name.clone()).collect()).into()),

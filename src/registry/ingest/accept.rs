@@ -34,12 +34,13 @@ impl Identity {
     }
 }
 
-/// An upload that has been read and accepted.
+/// An upload that has been read and accepted, or a derivation that has been planned.
 pub struct Accepted {
     pub manifest: Arc<Manifest>,
     /// The version that it would be.
     pub version: Version,
-    pub recipe: Option<Recipe>,
+    /// Of its job, if it has one.
+    pub purpose: Purpose,
     made_infinite: Vec<String>,
     /// The goals that the checkpoint states.
     pub goals: BTreeMap<Label, Goal>,
@@ -51,8 +52,8 @@ pub struct Accepted {
 impl Accepted {
     pub fn new(publish: &Publish, identity: Identity, inspection: Inspection) -> Result<Self> {
         let Inspection { manifest, mut summary, scores, .. } = inspection;
-        let Scores { step, mut metrics, goals, .. } = scores;
-        let Publish { model, options, labels, .. } = publish;
+        let Scores { step, metrics, goals, .. } = scores;
+        let options = &publish.options;
         let recipe = options.casting.recipe(None)?;
         let weights = &summary.weights;
         let mut fingerprint =
@@ -70,29 +71,60 @@ impl Accepted {
         if options.purpose() == Purpose::Replace {
             check_release(&mut summary, &manifest)?;
         }
-        metrics.extend(labels.metrics.clone());
-        let version = Version {
-            model: model.clone(),
-            version: 0,
-            status: Status::Ready,
-            created_at: Time::now(),
-            summary,
-            step: options.step.or(step),
-            description: options.description.clone(),
-            metrics: metrics.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-            tags: labels.tags.iter().map(|(name, value)| (name.to_string(), value.clone())).collect(),
-            aliases: options.alias.iter().map(ToString::to_string).collect(),
-            parent: None,
-            stored_bytes: 0,
-            job: None,
-            ids: VersionIds::default(),
-        };
+        let version = labelled(publish, summary, step, metrics);
         let manifest = Arc::new(manifest);
-        Ok(Self { manifest, version, recipe, made_infinite, goals, fingerprint, request: identity.request })
+        let purpose = options.purpose();
+        Ok(Self { manifest, version, purpose, made_infinite, goals, fingerprint, request: identity.request })
+    }
+
+    /// A version that a job will make from others. `outline` has its names and shapes.
+    pub fn derived(
+        publish: &Publish,
+        request: Digest,
+        outline: Arc<Manifest>,
+        summary: Summary,
+        step: Option<i64>,
+        non_finite: Vec<String>,
+    ) -> Self {
+        let fingerprint = Digest::of_json(&summary.derived);
+        let mut version = labelled(publish, summary, step, BTreeMap::new());
+        version.parent = version.summary.sources().first().map(ToString::to_string);
+        let purpose = Purpose::Derivation;
+        Self {
+            manifest: outline,
+            version,
+            purpose,
+            made_infinite: non_finite,
+            goals: BTreeMap::new(),
+            fingerprint,
+            request,
+        }
     }
 
     pub fn candidate<'a>(&'a self, metrics: &'a BTreeMap<String, Real>) -> Candidate<'a> {
         Candidate { manifest: &self.manifest, made_infinite: &self.made_infinite, metrics, goals: &self.goals }
+    }
+}
+
+/// A version with the step and the metrics that were found, unless the publish states others.
+fn labelled(publish: &Publish, summary: Summary, step: Option<i64>, mut metrics: BTreeMap<Label, Real>) -> Version {
+    let Publish { model, options, labels, .. } = publish;
+    metrics.extend(labels.metrics.clone());
+    Version {
+        model: model.clone(),
+        version: 0,
+        status: Status::Ready,
+        created_at: Time::now(),
+        summary,
+        step: options.step.or(step),
+        description: options.description.clone(),
+        metrics: metrics.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        tags: labels.tags.iter().map(|(name, value)| (name.to_string(), value.clone())).collect(),
+        aliases: options.alias.iter().map(ToString::to_string).collect(),
+        parent: None,
+        stored_bytes: 0,
+        job: None,
+        ids: VersionIds::default(),
     }
 }
 

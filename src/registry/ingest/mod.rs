@@ -1,6 +1,7 @@
 //! The one way in: a [`Draft`] collects files, and is then published.
 
 mod accept;
+mod derivation;
 mod draft;
 mod forecast;
 mod goals;

@@ -9,7 +9,7 @@ use super::goals::{adopt_goals, overruled_goals};
 use super::{Draft, Ingest, IngestError, Publish};
 use crate::catalog::{Conn, Locked, NewVersion};
 use crate::chunks::{ChunkError, Lease};
-use crate::records::{Cause, Digest, ModelId, Mover, Purpose, Reference, Status, Version, VersionId, VersionRef};
+use crate::records::{Cause, Digest, ModelId, Mover, Reference, Status, Version, VersionId, VersionRef};
 use crate::registry::promote::GateCheck;
 use crate::registry::{Result, Stopwatch};
 
@@ -43,7 +43,7 @@ impl Ingest {
         self.acknowledge(publish, identity.request, published, stopwatch).await
     }
 
-    /// Waits until a version can be recovered from the bucket and, if the request asks for that, for its cast.
+    /// Waits until a version can be recovered from the bucket and, if the request asks for that, for its job.
     pub(super) async fn acknowledge(
         &self,
         publish: &Publish,
@@ -135,7 +135,7 @@ impl Ingest {
 
     /// Tries the gates before anything is stored; the commit tries them again. Says whether the model's newest version
     /// came from the same publish.
-    async fn rehearse(&self, publish: &Publish, model: ModelId, accepted: &mut Accepted) -> Result<bool> {
+    pub(super) async fn rehearse(&self, publish: &Publish, model: ModelId, accepted: &mut Accepted) -> Result<bool> {
         let mut conn = self.catalog.read().await?;
         let retried = conn.retried_version(model, accepted.fingerprint).await?;
         let overruled = overruled_goals(&accepted.goals, &conn.settings(model).await?.goals);
@@ -157,7 +157,7 @@ impl Ingest {
     }
 
     /// The one transaction. With nothing stored it can only confirm a retry, and gives nothing if that no longer is one.
-    async fn commit(
+    pub(super) async fn commit(
         &self,
         publish: &Publish,
         accepted: &Accepted,
@@ -178,7 +178,7 @@ impl Ingest {
         let created = retried.is_none();
         let version = match (retried, stored) {
             (None, None) => return Ok(None),
-            (None, Some(stored)) => insert(&mut tx, model.id, accepted, stored, publish.options.purpose()).await?,
+            (None, Some(stored)) => insert(&mut tx, model.id, accepted, stored).await?,
             (Some(version), _) => version,
         };
         let version = label(&mut tx, version, publish).await?;
@@ -198,7 +198,7 @@ impl Ingest {
         Ok(Some(published))
     }
 
-    /// A version that waits for its cast takes its aliases when that succeeds.
+    /// A version that waits for its job takes its aliases when that succeeds.
     async fn give_aliases(
         &self,
         tx: &mut Conn,
@@ -248,14 +248,9 @@ async fn remember(conn: &mut Conn, publish: &Publish, request: Digest, published
     Ok(())
 }
 
-async fn insert(
-    tx: &mut Conn,
-    model: ModelId,
-    accepted: &Accepted,
-    stored: Stored<'_>,
-    purpose: Purpose,
-) -> Result<Version> {
-    let Accepted { version, recipe, fingerprint, .. } = accepted;
+async fn insert(tx: &mut Conn, model: ModelId, accepted: &Accepted, stored: Stored<'_>) -> Result<Version> {
+    let Accepted { version, purpose, fingerprint, .. } = accepted;
+    let recipe = version.summary.recipe();
     let source = stored.lease.settle_content(tx).await?;
     let new = NewVersion {
         model,
@@ -271,8 +266,9 @@ async fn insert(
         tx.set_metric(id, name, *value, true).await?;
     }
     let mut version = Version { step: version.step, ..tx.version_by_id(id).await? };
-    if let Some((cast, recipe)) = version.summary.normalization.cast.as_mut().zip(recipe.as_ref()) {
-        cast.job = Some(tx.create_job(id, source, purpose, recipe).await?.id);
+    if let Some(recipe) = &recipe {
+        let job = tx.create_job(id, source, version.summary.sources(), *purpose, recipe).await?;
+        version.summary.set_job(Some(job.id));
     }
     Ok(version)
 }
@@ -295,8 +291,7 @@ async fn label(tx: &mut Conn, mut version: Version, publish: &Publish) -> Result
 /// A version, with the job that it waits for.
 async fn with_job(conn: &mut Conn, id: VersionId) -> Result<Version> {
     let mut version = conn.version_by_id(id).await?;
-    let job = version.summary.normalization.cast.as_ref().and_then(|cast| cast.job);
-    if let Some(job) = job.filter(|_| version.status == Status::Converting) {
+    if let Some(job) = version.summary.job().filter(|_| version.status == Status::Converting) {
         version.job = conn.job(job).await?;
     }
     Ok(version)

@@ -58,7 +58,7 @@ impl Ingest {
             && version.status == Status::Ready
             && damaged.contains(&ids.weights)
         {
-            job = Some(tx.create_job(ids.version, upload, purpose, &cast.recipe()).await?);
+            job = Some(tx.create_job(ids.version, upload, &[], purpose, &cast.recipe()).await?);
         }
         tx.commit().await?;
         self.derive.changed.send_replace(());

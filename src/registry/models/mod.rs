@@ -170,8 +170,8 @@ impl Models {
         let version = find_version(&mut tx, at).await?;
         if !version.aliases.is_empty() {
             return Err(PromoteError::Aliased(version.aliases).into());
-        } else if let Some(job) = tx.active_jobs(model.id).await?.iter().find(|job| job.version == version.version) {
-            return Err(DeriveError::Pinned(job.id).into());
+        } else if let Some(job) = tx.job_needing(&at.model, Some(version.version)).await? {
+            return Err(DeriveError::Pinned(job).into());
         }
         tx.delete_version(version.ids.version).await?;
         tx.audit(actor, "version.delete", Some(&at.model), json!({"version": version.version})).await?;
@@ -184,8 +184,8 @@ impl Models {
         let found = tx.models(&[model.id]).await?.pop().ok_or_else(|| LookupError::NoModel(name.clone()))?;
         if !found.aliases.is_empty() {
             return Err(PromoteError::Aliased(found.aliases.into_keys().collect()).into());
-        } else if let Some(job) = tx.active_jobs(model.id).await?.first() {
-            return Err(DeriveError::Pinned(job.id).into());
+        } else if let Some(job) = tx.job_needing(name, None).await? {
+            return Err(DeriveError::Pinned(job).into());
         }
         tx.delete_model(model.id).await?;
         tx.audit(actor, "model.delete", Some(name), json!({"versions": found.versions})).await?;

@@ -15,7 +15,7 @@ use crate::tensor::Real;
 
 pub struct Candidate<'a> {
     pub manifest: &'a Manifest,
-    /// Tensors that a cast still to come will give infinities.
+    /// Tensors that a job still to come will give NaNs or infinities.
     pub made_infinite: &'a [String],
     pub metrics: &'a BTreeMap<String, Real>,
     /// Goals that the model will adopt with it.

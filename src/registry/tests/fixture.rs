@@ -17,8 +17,8 @@ use crate::convert::{Backend, Conversion, convert};
 use crate::formats::write::Format;
 use crate::manifest::Download;
 use crate::memory::Memory;
-use crate::records::{Filter, JobStatus, Status, Version};
-use crate::registry::{Draft, Labels, Options, Publish, Registry, Result, Settings, Spool};
+use crate::records::{Filter, Status, Version};
+use crate::registry::{Draft, Labels, Options, Publish, Registry, Result, Runner, Settings, Spool};
 use crate::tensor::{Dtype, Real};
 use crate::testing::{safetensors, weights};
 
@@ -127,10 +127,13 @@ impl Fixture {
         Ok(())
     }
 
-    /// Gives each queued job one attempt.
+    /// Gives an attempt to each task that is due. Every tensor is a task of its own.
     pub async fn work(&self) {
-        for job in self.registry.derive.jobs(None, Some(JobStatus::Queued), i64::MAX, 100).await.unwrap() {
-            self.registry.derive.run_job(job.id, "worker", &Arc::new(Backend::Native)).await.unwrap();
+        let derive = &self.registry.derive;
+        let runner = Runner { backend: Arc::new(Backend::Native), task_size: 1 };
+        let due = async || derive.catalog.read().await.unwrap().due_task().await.unwrap();
+        while let Some(task) = due().await {
+            derive.run_task(task, "worker", &runner).await.unwrap();
         }
     }
 

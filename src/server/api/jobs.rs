@@ -1,4 +1,4 @@
-//! The routes of cast jobs and workers.
+//! The routes of jobs and workers.
 
 use axum::Json;
 use axum::extract::State;
@@ -30,7 +30,7 @@ pub async fn convert(
     Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/v1/jobs/{}", job.id))], Json(job)))
 }
 
-/// List a version's cast jobs, newest first
+/// List a version's jobs, newest first
 #[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/conversions", tag = "jobs", params(Paging),
     responses((status = 200, description = "A page of jobs.", body = Page<Job>)))]
 pub async fn list_conversions(
@@ -77,7 +77,7 @@ pub async fn get_job(State(app): State<App>, route: Route, _: NoQuery) -> Answer
 
 /// Cancel a job
 ///
-/// A version that was waiting for it becomes `failed`, and keeps its original.
+/// A version that was waiting for it becomes `failed`, and keeps any original.
 #[utoipa::path(delete, path = "/v1/jobs/{id}", tag = "jobs", responses((status = 200, description = "The cancelled job.", body = Job)))]
 pub async fn cancel_job(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Job>> {
     Ok(Json(app.registry.derive.cancel_job(&find(&app, &route).await?, route.actor()).await?))

@@ -4,6 +4,7 @@ mod admin;
 mod aliases;
 mod analysis;
 mod body;
+mod derivations;
 mod document;
 mod downloads;
 mod drafts;
@@ -33,6 +34,7 @@ use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::IntoResponse;
 use axum::routing::get;
 pub use body::small_body;
+pub use derivations::DeriveOptions;
 pub use problem::{Answer, Problem, problem_of};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -99,6 +101,7 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(analysis::import_metrics, analysis::list_metrics))
         .routes(routes!(analysis::version_summary))
         .routes(routes!(analysis::model_summary))
+        .routes(routes!(derivations::derive))
         .routes(routes!(jobs::convert, jobs::list_conversions))
         .routes(routes!(jobs::list_jobs))
         .routes(routes!(jobs::get_job, jobs::cancel_job))

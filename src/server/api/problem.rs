@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::catalog::CatalogError;
 use crate::chunks::{ChunkError, is_full};
 use crate::codec::packet::PacketError;
-use crate::convert::CastError;
+use crate::convert::ConvertError;
 use crate::formats::ReadError;
 use crate::manifest::ManifestError;
 use crate::records::FailedCheck;
@@ -71,8 +71,9 @@ pub fn problem_of(error: &Error) -> Problem {
         Error::Lookup(LookupError::NoModel(_)) => stated(404, "model_not_found"),
         Error::Lookup(LookupError::NoVersion(_)) => stated(404, "version_not_found"),
         Error::Lookup(LookupError::NotFound { .. } | LookupError::NoDraft(_)) => stated(404, "not_found"),
-        Error::Export(ExportError::NotReady { .. }) => stated(409, "not_ready"),
+        Error::Export(ExportError::NotReady { .. } | ExportError::NotDerived { .. }) => stated(409, "not_ready"),
         Error::Export(ExportError::OriginalReleased(_)) => stated(410, "original_released"),
+        Error::Export(ExportError::NoOriginal(_)) => stated(422, "no_original"),
         Error::Export(ExportError::SeveralFiles(_)) => stated(422, "several_files"),
         Error::Log(_) => stated(422, "invalid_metrics"),
         Error::Ingest(error) => of_ingest(error),
@@ -120,7 +121,9 @@ fn of_derive(error: &DeriveError) -> Problem {
     match *error {
         DeriveError::Pinned(job) => Problem { job: Some(job.0), ..stated(409, "job_active") },
         DeriveError::Ended(_) => stated(409, "job_ended"),
-        DeriveError::Failed { job, .. } => Problem { job: Some(job.0), ..stated(409, "cast_failed") },
+        DeriveError::Failed { job, .. } | DeriveError::NotDerived { job, .. } => {
+            Problem { job: Some(job.0), ..stated(409, "cast_failed") }
+        }
         DeriveError::NoWorker { job, .. } => Problem { job: Some(job.0), ..stated(503, "no_worker") },
         DeriveError::Restored(_) => stated(503, "database_restored"),
         DeriveError::Gone(_) => stated(404, "not_found"),
@@ -134,8 +137,8 @@ fn of_manifest(error: &ManifestError) -> Problem {
         ManifestError::Read(error @ ReadError::Empty) => stated(400, error.code()),
         ManifestError::Read(error) => stated(422, error.code()),
         ManifestError::Normalize(error) => stated(422, error.code()),
-        ManifestError::Cast(error @ CastError::InvalidGlob { .. }) => stated(400, error.code()),
-        ManifestError::Cast(error) => stated(422, error.code()),
+        ManifestError::Convert(error @ ConvertError::InvalidGlob { .. }) => stated(400, error.code()),
+        ManifestError::Convert(error) => stated(422, error.code()),
         ManifestError::Write(_) => stated(422, "unsupported_entry"),
         ManifestError::Conflict(_) => stated(400, "invalid_request"),
         ManifestError::NothingSelected => stated(422, "no_match"),

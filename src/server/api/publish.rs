@@ -91,12 +91,22 @@ pub async fn publish(
 
 /// What a request asks of a publish, checked as far as it can be without the files.
 pub fn requested(route: &Route, mut query: RawQuery, headers: &HeaderMap) -> Answer<Publish> {
+    let labels = labels(&mut query)?;
+    let options = Options { casting: query.group()?, reading: query.group()?, ..query.last_group()? };
+    publish_of(route, options, labels, headers)
+}
+
+pub fn labels(query: &mut RawQuery) -> Answer<Labels> {
     let tags = query.take("tag")?.into_iter().collect();
     let metrics = query.take("metric")?.into_iter().map(|(name, value)| (name, Real(value))).collect();
+    Ok(Labels { tags, metrics })
+}
+
+pub fn publish_of(route: &Route, options: Options, labels: Labels, headers: &HeaderMap) -> Answer<Publish> {
     let publish = Publish {
         model: route.model()?,
-        options: Options { casting: query.group()?, reading: query.group()?, ..query.last_group()? },
-        labels: Labels { tags, metrics },
+        options,
+        labels,
         idempotency_key: idempotency_key(headers)?,
         repeat_key: None,
         actor: route.actor().into(),

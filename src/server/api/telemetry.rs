@@ -141,7 +141,7 @@ impl Telemetry {
                 ("stored_bytes", "The size of all packs.", totals.stored_bytes),
                 ("trash_bytes", "Collected packs that are not yet deleted.", totals.trash_bytes),
                 ("damaged_chunks", "Chunks known to be damaged.", totals.damaged_chunks),
-                ("active_jobs", "Cast jobs that are queued or running.", totals.active_jobs),
+                ("active_jobs", "Jobs that are queued or running.", totals.active_jobs),
                 ("unrecorded", "Changes, manifests and indexes that the bucket still lacks.", totals.unrecorded),
                 ("database_behind", "Whether the database is older than the bucket.", totals.database_behind.into()),
             ]);

@@ -47,17 +47,25 @@ fn as_weights(path: &str) -> Option<(&str, &'static str)> {
     STEMS.iter().find(|(known, _)| is_weights && *known == start).map(|(_, stem)| (folder, *stem))
 }
 
+/// The folder and the stem under which a library looks for a checkpoint's weights: beside their configuration.
+pub fn place_of_weights<'a, 'b>(
+    mut checkpoint: impl Iterator<Item = &'a str>,
+    mut sides: impl Iterator<Item = &'b str>,
+) -> (&'a str, &'static str) {
+    let (folder, stem) = checkpoint.find_map(as_weights).unwrap_or(("", "model"));
+    let is_configured =
+        sides.any(|name| matches!(name.strip_prefix(folder), Some("config.json" | "adapter_config.json")));
+    (if is_configured { folder } else { "" }, stem)
+}
+
 impl<'a> Layout<'a> {
     pub async fn of(app: &'a App, version: &'a Version) -> Result<Self> {
         let source = app.registry.export.manifest(version.ids.source).await?;
         let is_side = |file: &&FileInfo| source.files.iter().any(|kept| kept.side && kept.name == file.name);
         let (mut sides, checkpoint): (Vec<_>, Vec<_>) = version.summary.files.iter().partition(is_side);
-        let (folder, stem) = checkpoint.iter().find_map(|file| as_weights(&file.name)).unwrap_or(("", "model"));
-        // Libraries look for the weights beside their configuration.
-        let is_configured = sides
-            .iter()
-            .any(|file| matches!(file.name.strip_prefix(folder), Some("config.json" | "adapter_config.json")));
-        let home = if is_configured { folder } else { "" };
+        let derived = version.summary.derived.iter().map(|derived| derived.checkpoint.as_str());
+        let checkpoint = checkpoint.iter().map(|file| file.name.as_str()).chain(derived);
+        let (home, stem) = place_of_weights(checkpoint, sides.iter().map(|file| file.name.as_str()));
         sides.retain(|file| as_weights(&file.name).is_none_or(|(folder, _)| !["", home].contains(&folder)));
         Ok(Self { app, version, stem: format!("{home}{stem}"), sides })
     }
@@ -70,7 +78,8 @@ impl<'a> Layout<'a> {
             match self.weight_entries(Some(Target::Fp16)).await {
                 Ok(variant) if variant.len() > 1 => entries.extend(variant),
                 Ok(_)
-                | Err(Error::Manifest(ManifestError::Cast(_)) | Error::Export(ExportError::OriginalReleased(_))) => {}
+                | Err(Error::Manifest(ManifestError::Convert(_)) | Error::Export(ExportError::OriginalReleased(_))) => {
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -92,7 +101,7 @@ impl<'a> Layout<'a> {
         let variant = path[path.rfind('/').unwrap_or(0)..].contains(".fp16").then_some(Target::Fp16);
         match self.weights(&stem, variant).await {
             Err(
-                error @ (Error::Manifest(ManifestError::Cast(_)) | Error::Export(ExportError::OriginalReleased(_))),
+                error @ (Error::Manifest(ManifestError::Convert(_)) | Error::Export(ExportError::OriginalReleased(_))),
             ) if variant.is_some() => {
                 Err(Problem::new(404, "no_variant", format!("there is no fp16 variant: {error}")))
             }

@@ -15,6 +15,7 @@ use axum::{Json, Router};
 use commit::Commit;
 pub use errors::speak_hub;
 use layout::Layout;
+pub use layout::place_of_weights;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -5,6 +5,7 @@ mod diff;
 mod frame;
 mod heat;
 mod index;
+mod jobs;
 mod model;
 mod parts;
 mod plot;

@@ -4,16 +4,16 @@ use axum::extract::State;
 use maud::{Markup, html};
 
 use super::frame::Page;
-use super::parts::{self, bytes, count, name, number, plain, sentence, table, tiles, time, url, version_url};
+use super::jobs::conversion;
+use super::parts::{self, bytes, count, name, plain, sentence, table, tiles, time, url, version_url};
 use super::snippets;
 use super::tensors::{Listing, tensors};
 use crate::manifest::Manifest;
-use crate::records::{CastReport, Job, Kept, Status, Version, VersionRef, quoted};
+use crate::records::{Job, Status, Version, VersionRef, quoted};
 use crate::server::api::extract::{Origin, Route};
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
-const CAST_ROWS: usize = 10;
 const TIES: usize = 10;
 const JOBS: u64 = 5;
 
@@ -46,7 +46,9 @@ pub async fn version(
             ("Uploaded", bytes(summary.files.iter().map(|file| file.size).sum())),
             ("Added to the store", bytes(version.stored_bytes)),
         ]))
-        @if !is_ready {
+        @if !is_ready && summary.derived.is_some() {
+            p.warning { "It has no weights until its job has succeeded." }
+        } @else if !is_ready {
             p.warning { "Its cast has not succeeded, so only the original can be downloaded. The tensors below are the original's." }
         }
         @for warning in &summary.warnings { p.warning { (sentence(&warning.message)) "." } }
@@ -64,15 +66,15 @@ pub async fn version(
             section { h2 { "About" } (about(&version)) }
             section { (metrics(&version)) (files) }
         }
-        @for job in &jobs { (cast(job)) }
+        @for job in &jobs { (conversion(job, summary)) }
         (tensors(&version_url(&at), &weights, listing)?)
     };
     Ok(Page::new(version.at(), body).seen_by(&route.caller))
 }
 
-/// The cast made at publish, and the newest of the others, with their reports.
+/// The job that made its weights, and the newest of the others, with their reports.
 async fn jobs(app: &App, version: &Version) -> Answer<Vec<Job>> {
-    let own = version.summary.normalization.cast.as_ref().and_then(|cast| cast.job);
+    let own = version.summary.job();
     let newest = app.registry.derive.jobs(Some(version.ids.version), None, i64::MAX, JOBS).await?;
     let mut jobs = Vec::new();
     for id in own.into_iter().chain(newest.iter().map(|job| job.id).filter(|&id| Some(id) != own)) {
@@ -92,6 +94,10 @@ fn about(version: &Version) -> Markup {
             @if let Some(step) = version.step { dt { "Step" } dd { (step) } }
             @if let Some(parent) = version.parent.as_ref().and_then(|parent| parent.parse::<VersionRef>().ok()) {
                 dt { "Parent" } dd { a href=(version_url(&parent)) { (parent) } }
+            }
+            @if let Some(derived) = &summary.derived {
+                dt { "Made from" }
+                dd { @for source in &derived.sources { div { a href=(version_url(source)) { (source) } } } }
             }
             dt { "Format" } dd { (summary.format) @if let Some(framework) = &provenance.framework { ", " (framework) } }
             dt { "Dtypes" } dd.badges { @for (dtype, tensors) in &summary.weights.dtypes { span.badge { (dtype) " × " (tensors) } } }
@@ -147,65 +153,5 @@ fn files(version: &Version, source: &Manifest) -> Markup {
             }
         }
     };
-    html! { h2 { "Uploaded files" } (table(&["File", ">Size"], rows)) }
-}
-
-fn cast(job: &Job) -> Markup {
-    html! {
-        section.cast {
-            div.heading {
-                h2 { "Cast to " (job.cast.dtype) }
-                a href={ "/v1/jobs/" (job.id) } { "Job " (job.id) ": " (job.status.name()) }
-            }
-            @match (&job.report, &job.error) {
-                (Some(found), _) => (report(found)),
-                (None, Some(error)) => p.warning { (sentence(error)) },
-                (None, None) => p.card.padded { (format!("{:.0}% done.", 100.0 * job.progress)) },
-            }
-        }
-    }
-}
-
-fn report(report: &CastReport) -> Markup {
-    let mut worst: Vec<_> = report.tensors.iter().collect();
-    worst.sort_by(|a, b| b.loss.relative_l2.0.total_cmp(&a.loss.relative_l2.0));
-    let rows = html! {
-        @for tensor in worst.iter().take(CAST_ROWS) {
-            tr {
-                td.wide { (name(&tensor.name)) }
-                td.tight { (tensor.from) " → " (tensor.to) }
-                td.num { (number(tensor.loss.relative_l2)) }
-                td.num { (number(tensor.loss.max_abs_error)) }
-                td.num.alarm[tensor.loss.overflowed > 0] { (count(tensor.loss.overflowed)) }
-                td.num { (count(tensor.loss.flushed_to_zero)) }
-            }
-        }
-    };
-    let reasons = [
-        (Kept::Keep, "by request"),
-        (Kept::Normalization, "as normalization layers"),
-        (Kept::Overflow, "because they would overflow"),
-        (Kept::MasterParameters, "as master parameters"),
-    ];
-    html! {
-        (tiles(&[
-            ("Relative L2 error", number(report.total.relative_l2)),
-            ("Largest error", number(report.total.max_abs_error)),
-            ("Overflowed", count(report.total.overflowed)),
-            ("Flushed to zero", count(report.total.flushed_to_zero)),
-        ]))
-        p.muted {
-            (count(worst.len() as u64)) " tensors were cast on " (report.device) " (" (report.backend) ")."
-            @if worst.len() > CAST_ROWS { " These lost the most." }
-        }
-        @if !worst.is_empty() {
-            (table(&["Tensor", "Cast", ">Relative L2", ">Largest error", ">Overflowed", ">Flushed"], rows))
-        }
-        @for (reason, why) in reasons {
-            @let names: Vec<_> = report.kept.iter().filter(|kept| kept.reason == reason).map(|kept| &kept.name).collect();
-            @if !names.is_empty() {
-                details { summary { (names.len()) " left as they were, " (why) } p { (sentence(&quoted(names))) } }
-            }
-        }
-    }
+    html! { h2 { @if version.summary.derived.is_some() { "Side files" } @else { "Uploaded files" } } (table(&["File", ">Size"], rows)) }
 }

@@ -1,22 +1,24 @@
-//! What a cast lost, measured against its source in f64.
+//! What a cast or a quantization lost, measured against its source in f64.
 
 use multiversion::multiversion;
+use serde::{Deserialize, Serialize};
 
-use crate::tensor::Dtype;
+use crate::records::LossInfo;
 use crate::tensor::halves::{from_bf16, from_f16};
+use crate::tensor::{Dtype, Real};
 
 const LANES: usize = 16;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Loss {
     /// This and the sums cover the values that are finite after the cast.
-    pub max_abs: f64,
-    pub squared_error: f64,
-    pub squared_source: f64,
+    max_abs: Real,
+    squared_error: Real,
+    squared_source: Real,
     /// Finite values beyond the target's range, whether they were clamped or became infinite.
-    pub overflowed: u64,
+    overflowed: u64,
     /// Non-zero values that became zero.
-    pub flushed: u64,
+    flushed: u64,
 }
 
 impl Loss {
@@ -28,21 +30,27 @@ impl Loss {
 
     pub fn merge(self, other: Self) -> Self {
         Self {
-            max_abs: self.max_abs.max(other.max_abs),
-            squared_error: self.squared_error + other.squared_error,
-            squared_source: self.squared_source + other.squared_source,
+            max_abs: Real(self.max_abs.0.max(other.max_abs.0)),
+            squared_error: Real(self.squared_error.0 + other.squared_error.0),
+            squared_source: Real(self.squared_source.0 + other.squared_source.0),
             overflowed: self.overflowed + other.overflowed,
             flushed: self.flushed + other.flushed,
         }
     }
 
-    pub fn relative_l2(&self) -> f64 {
-        if self.squared_error == 0.0 { 0.0 } else { (self.squared_error / self.squared_source).sqrt() }
+    pub fn info(self) -> LossInfo {
+        let Real(error) = self.squared_error;
+        LossInfo {
+            max_abs_error: self.max_abs,
+            relative_l2: Real(if error == 0.0 { 0.0 } else { (error / self.squared_source.0).sqrt() }),
+            overflowed: self.overflowed,
+            flushed_to_zero: self.flushed,
+        }
     }
 }
 
 /// The smallest magnitude that rounds to infinity, allowing for the first rounding to f32.
-pub fn overflow_edge(to: Dtype) -> f64 {
+fn overflow_edge(to: Dtype) -> f64 {
     match to {
         Dtype::F16 => 65520.0 - 2f64.powi(-9),
         Dtype::BF16 => f64::from(f32::from_bits(0x7f7f_8000)) - 2f64.powi(103),
@@ -113,9 +121,9 @@ fn in_lanes<const FROM: usize, const TO: usize>(
         }
     }
     Loss {
-        max_abs: largest.into_iter().fold(0.0, f64::max),
-        squared_error: errors.iter().sum(),
-        squared_source: sources.iter().sum(),
+        max_abs: Real(largest.into_iter().fold(0.0, f64::max)),
+        squared_error: Real(errors.iter().sum()),
+        squared_source: Real(sources.iter().sum()),
         overflowed: overflowed.iter().sum(),
         flushed: flushed.iter().sum(),
     }

@@ -1,0 +1,107 @@
+"""Quantizing, merging and averaging a 5 GiB model: as a job and as a local command, beside the usual scripts."""
+
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from support.client import ok
+from support.process import wait_until
+
+from .. import measure
+from ..bench import Bench
+from ..registry import Registry
+
+PEERS = Path(__file__).parents[1] / "peers"
+REQUESTS: dict[str, dict[str, Any]] = {
+    **{scheme: {"op": "quantize", "from": ["llm@1"], "scheme": scheme} for scheme in ("fp8", "int8", "int4")},
+    "merge": {"op": "merge_lora", "from": ["adapter"], "base": "llm@1"},
+    "average": {"op": "average", "from": ["llm@1", "llm@2"]},
+}
+LEASE = ("--lease", "5s")
+
+
+def _files(*folders: Path) -> list[Path]:
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+
+
+def _locally(bench: Bench, name: str, first: Path, second: Path, adapter: Path) -> None:
+    sources = {"merge": [first, adapter], "average": [first, second]}.get(name, [first])
+    scripts: dict[str, list[str | Path]]
+    ours: list[str | Path]
+    if name in ("merge", "average"):
+        scripts = {"pytorch": [sys.executable, PEERS / "blends.py", name, *sources]}
+        ours = ["merge", "--base", *sources] if name == "merge" else ["average", *sources]
+    else:
+        start = [os.environ["COMPRESSOR_PYTHON"], PEERS / "compressor.py"]
+        scripts = {way: [*start, way, name, "128", first] for way in ("oneshot", "model_free")}
+        ours = ["quantize", "--scheme", name, first]
+    out = bench.scratch / "converted"
+    for who, command in (scripts | {"local": [os.environ["STATEHOUSE_BIN"], *ours]}).items():
+        measure.warm(*_files(*sources))
+        done = measure.command([*command, out], bench.scratch)
+        bench.record(who, f"{name}_5g_s", done.seconds if who == "local" else float(done.output.split()[-1]))
+        bench.record(who, f"{name}_5g_peak_mib", done.peak_mib)
+        shutil.rmtree(out)
+
+
+class Pool:
+    """A server without workers, which has the models."""
+
+    def __init__(self, registry: Registry, first: Path, second: Path, adapter: Path) -> None:
+        for model, folder in [("llm", first), ("llm", second), ("adapter", adapter)]:
+            registry.push(model, folder)
+        registry.server.stop()
+        self.deployment = registry.deployment
+        self.server = self.deployment.serve("--workers", "0", *LEASE)
+        self.digests: dict[str, str] = {}
+
+    def derive(self, name: str, count: int = 1, flags: tuple[str, ...] = (), kill: bool = False) -> tuple[float, float]:
+        """A job's seconds on new workers, and their highest peak of memory. Its result is always the same, and is
+        then deleted, so that the next has nothing to share."""
+        workers = [self.deployment.spawn("worker", *LEASE, *flags) for _ in range(count)]
+        wait_until(lambda: len(self.server.items("/v1/workers")) == count, "the workers")
+        if not self.deployment.store:
+            measure.warm(*_files(self.deployment.data_dir / "objects/packs"))
+        os.sync()
+        start = time.perf_counter()
+        job = ok(self.server.post("/v1/models/out/derivations", json=REQUESTS[name], wait=False), 202).json()["job"]
+        while job["status"] in ("queued", "running"):
+            time.sleep(0.05)
+            job = self.server.json(f"/v1/jobs/{job['id']}")
+            if kill and job["progress"] > 0.4 and len(workers) == count:
+                workers.pop().kill()
+        seconds = time.perf_counter() - start
+        measure.check(job["status"] == "succeeded" and job["attempts"] == 1 + kill, f"the job ended as {job}")
+        peak = max(measure.peak_mib(worker.child.pid) for worker in workers)
+        digest = self.server.version("out")["weights"]["digest"]
+        measure.check(self.digests.setdefault(name, digest) == digest, f"{name} gave other bytes")
+        for worker in workers:
+            worker.stop()
+        ok(self.server.delete("/v1/models/out"), 204)
+        ok(self.server.post("/v1/gc", grace=0))
+        return seconds, peak
+
+
+def run(bench: Bench) -> None:
+    folders = bench.workloads.llama()
+    rounds = range(min(bench.repeat, 3))
+    for name in REQUESTS:
+        for _ in rounds:
+            _locally(bench, name, *folders)
+    for backend in bench.backends:
+        with bench.registry(backend) as registry:
+            pool = Pool(registry, *folders)
+            # Each round leaves its result in the S3 server until the benchmark ends.
+            for _ in rounds if backend == "embedded" else [0]:
+                for name in REQUESTS:
+                    seconds, peak = pool.derive(name)
+                    bench.record(backend, f"{name}_5g_s", seconds)
+                    bench.record(backend, f"{name}_5g_peak_mib", peak)
+                    for count in (1, 2) if backend == "embedded" else ():
+                        seconds, _ = pool.derive(name, count, ("--threads", "1"))
+                        bench.record(backend, f"{name}_5g_on_{count}_s", seconds)
+            seconds, _ = pool.derive("int4", 2, ("--threads", "1"), kill=True)
+            bench.record(backend, "int4_5g_killed_s", seconds)
