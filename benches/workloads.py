@@ -175,7 +175,7 @@ class Workloads:
                 model.save_pretrained(folder, max_shard_size="2GB")
                 AutoTokenizer.from_pretrained(PAIRS["smollm2"][1]).save_pretrained(folder)
             adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-            get_peft_model(model, adapter).save_pretrained(folders[2])
+            get_peft_model(model, adapter).save_pretrained(str(folders[2]))
 
         return self._files(["llama_first", "llama_second", "llama_adapter"], build)
 

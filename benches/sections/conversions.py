@@ -35,7 +35,7 @@ def _locally(bench: Bench, name: str, first: Path, second: Path, adapter: Path) 
         scripts = {"pytorch": [sys.executable, PEERS / "blends.py", name, *sources]}
         ours = ["merge", "--base", *sources] if name == "merge" else ["average", *sources]
     else:
-        start = [os.environ["COMPRESSOR_PYTHON"], PEERS / "compressor.py"]
+        start: list[str | Path] = [os.environ["COMPRESSOR_PYTHON"], PEERS / "compressor.py"]
         scripts = {way: [*start, way, name, "128", first] for way in ("oneshot", "model_free")}
         ours = ["quantize", "--scheme", name, first]
     out = bench.scratch / "converted"

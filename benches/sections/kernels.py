@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..bench import Bench
 
-PLAIN = Path(__file__).parents[1] / "peers/kernels.py"
+PLAIN = Path(__file__).parents[1] / "peers/operations.py"
 
 
 def run(bench: Bench) -> None:

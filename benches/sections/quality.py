@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,6 +11,7 @@ from huggingface_hub import HfApi, snapshot_download
 from support.client import ok
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from .. import measure
 from ..bench import Bench
 from ..workloads import PAIRS
 
@@ -23,7 +23,7 @@ WINDOWS, WINDOW = 16, 512
 def _judge(
     bench: Bench, who: str, scheme: str, folder: str | Path, source: torch.nn.Module, tokens: torch.Tensor
 ) -> None:
-    """The model is loaded as it is. Its weights, once unpacked, are then put in an fp32 one, which a CPU runs faster."""
+    """The model is loaded as it is. Its unpacked weights then go into an fp32 one, which a CPU runs faster."""
     loaded = AutoModelForCausalLM.from_pretrained(folder)
     loaded(tokens[:1, :2])
     wide = AutoModelForCausalLM.from_config(source.config, dtype=torch.float32).eval()
@@ -63,7 +63,7 @@ def run(bench: Bench) -> None:
                 tokens,
             )
             theirs = bench.scratch / "compressed"
-            command = [os.environ["COMPRESSOR_PYTHON"], COMPRESSOR, "oneshot", scheme, str(GROUP), folder, theirs]
-            subprocess.run(command, check=True, capture_output=True, cwd=bench.scratch)
+            python = os.environ["COMPRESSOR_PYTHON"]
+            measure.command([python, COMPRESSOR, "oneshot", scheme, str(GROUP), folder, theirs], bench.scratch)
             _judge(bench, "compressor", scheme, theirs, source, tokens)
             shutil.rmtree(theirs)

@@ -25,19 +25,28 @@ pub(super) struct Fetched(pub HashMap<Digest, (Location, Bytes)>);
 
 impl Fetched {
     pub fn decode(&self, hash: Digest) -> Result<Bytes> {
-        // A right result proves its bases too, so they are hashed only to find out which link is at fault.
-        self.decode_checking(hash, false).or_else(|_| self.decode_checking(hash, true)).map(Bytes::from)
+        self.decode_beside(hash, None)
     }
 
-    fn decode_checking(&self, hash: Digest, every_link: bool) -> Result<Buffer> {
+    /// The same, given a chunk that has been decoded already. If that is one of its bases, the chain starts there.
+    pub fn decode_beside(&self, hash: Digest, known: Option<&(Digest, Bytes)>) -> Result<Bytes> {
+        // A right result proves its bases too, so they are hashed only to find out which link is at fault.
+        self.decode_checking(hash, known, false).or_else(|_| self.decode_checking(hash, None, true)).map(Bytes::from)
+    }
+
+    fn decode_checking(&self, hash: Digest, known: Option<&(Digest, Bytes)>, every_link: bool) -> Result<Buffer> {
         let mut chain = Vec::new();
+        let mut plain = None;
         let mut next = Some(hash);
         while let Some(link) = next {
+            if let Some((_, bytes)) = known.filter(|(known, _)| *known == link) {
+                plain = Some(Buffer::joined(&[bytes]));
+                break;
+            }
             let entry = self.0.get(&link).filter(|_| chain.len() <= self.0.len()).ok_or(ChunkError::Damaged(link))?;
             next = entry.0.base;
             chain.push(entry);
         }
-        let mut plain = None;
         for (location, encoded) in chain.into_iter().rev() {
             let decoded = codec::decode_link(encoded, location.size as usize, plain).ok();
             let is_right =

@@ -39,6 +39,8 @@ pub(super) struct Decoder {
     fetched: Arc<Fetched>,
     /// Those that were only partly used, which later parts are likely to want too.
     kept: HashMap<Digest, Bytes>,
+    /// A task that reads several versions of a tensor mostly wants a delta just after its base.
+    last: Option<(Digest, Bytes)>,
 }
 
 impl Decoder {
@@ -50,7 +52,8 @@ impl Decoder {
         if let Some(plain) = self.kept.get(&hash) {
             return Ok(plain.slice(range));
         }
-        let plain = self.fetched.decode(hash)?;
+        let plain = self.fetched.decode_beside(hash, self.last.as_ref())?;
+        self.last = Some((hash, plain.clone()));
         if range.len() < plain.len() {
             self.kept.insert(hash, plain.clone());
         }
@@ -163,7 +166,7 @@ impl Reader {
         let (shared, fetched): (Vec<_>, _) = tokio::try_join!(sharing, self.store.fetch(&hashes, &self.locations))?;
         let fetched = Arc::new(fetched);
         let kept = shared.iter().map(|(hash, chunk)| (*hash, chunk.plain.clone())).collect();
-        let mut decoder = Decoder { fetched: fetched.clone(), kept };
+        let mut decoder = Decoder { fetched: fetched.clone(), kept, last: None };
         let outcome = cpu::run_batch(cost, move || work(&mut decoder)).await;
         if let Err(error) = &outcome {
             self.store.mark_damaged(error, &fetched).await;

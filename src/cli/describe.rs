@@ -3,13 +3,14 @@
 use std::fmt::Display;
 
 use bytesize::ByteSize;
+use indexmap::IndexMap;
 use indicatif::HumanCount;
 use reqwest::StatusCode;
 use serde_json::json;
 
 use crate::analysis::{Cell, Style, Table, TensorInfo, printable};
 use crate::manifest::Inspection;
-use crate::records::{Model, Report, Summary, Time, Version, WeightsInfo, quoted};
+use crate::records::{KeptTensor, Model, Report, Summary, Time, Version, WeightsInfo, quoted};
 
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -45,14 +46,17 @@ pub fn outcome(status: StatusCode, version: &Version) -> String {
     format!("{head}{aliases}: {weights}{}", stored.map(|size| format!("; {size} stored")).unwrap_or_default())
 }
 
-/// What a conversion did, in a line or two.
+/// What a conversion did, in a few lines.
 pub fn report(report: &Report) -> String {
     let Report { device, backend, total, tensors, kept, .. } = report;
     let loss = total.as_ref().map(|total| format!(", with a relative error of {:.4}", total.relative_l2.0));
-    let converted = format!("converted {} tensors on {device} ({backend}){}", tensors.len(), loss.unwrap_or_default());
-    let kept =
-        quoted(kept.iter().map(|kept| format!("{}: {}", kept.name, json!(kept.reason).as_str().unwrap_or_default())));
-    if kept.is_empty() { converted } else { format!("{converted}\nleft as they were: {kept}") }
+    let mut text = format!("converted {} tensors on {device} ({backend}){}", tensors.len(), loss.unwrap_or_default());
+    let mut by_reason = IndexMap::<String, Vec<&str>>::new();
+    for KeptTensor { name, reason } in kept {
+        by_reason.entry(json!(reason).as_str().unwrap_or_default().into()).or_default().push(name);
+    }
+    text.extend(by_reason.into_iter().map(|(reason, names)| format!("\nleft alone ({reason}): {}", quoted(names))));
+    text
 }
 
 pub fn models(models: Vec<Model>) -> String {

@@ -92,6 +92,17 @@ def test_an_average_is_weighted_in_f64_and_takes_integers_from_the_last_source(s
     )
 
 
+def test_with_a_parent_the_result_is_stored_as_a_delta(embedded, model):
+    for step in range(2):
+        embedded.publish(model, {"w": randn(100_000) + step * 1e-5 * randn(100_000, seed=1)})
+    sources = f"{model}@1", f"{model}@2"
+    alone = derive(embedded, f"{model}-avg", average(*sources))
+    delta = derive(embedded, f"{model}-avg", average(*sources, weights=[1, 2]), parent=model)
+    assert (alone["parent"], delta["parent"]) == (None, f"{model}@2")
+    assert delta["stored_bytes"] < 0.5 * alone["stored_bytes"]
+    assert_same(embedded.weights(f"{model}-avg"), averaged([embedded.weights(model, ref) for ref in (1, 2)], [1, 2]))
+
+
 def test_a_dtype_is_reached_from_the_exact_sum(embedded, model):
     states = [cast(state(seed), torch.bfloat16) for seed in range(2)]
     for each in states:
@@ -144,7 +155,7 @@ def test_sources_that_do_not_match_are_refused_at_once(embedded, model):
     refused(state(1), "sum above 0", status=400, weights=[1, -1])
     refused(state(1), "2 to 64", status=400, **{"from": [model]})
     refused(state(1), "99", status=404, **{"from": [model, f"{model}@99"]})
-    problem(ask(embedded, model, average(model, model), parent=model), 400, "parent")
+    problem(ask(embedded, model, average(model, model), keep_original=False), 400, "keep_original")
     problem(embedded.get(f"/v1/models/{model}-avg"), 404)
 
 
@@ -276,7 +287,7 @@ def test_the_commands_take_versions(embedded, model, tmp_path):
     }
     quantized = run("quantize", f"{model}@prod", f"{model}-fp8", "--scheme", "fp8", "--keep", "layers.0.*")
     assert "3 tensors on cpu (native), with a relative error of 0.02" in quantized.stdout
-    assert "layers.0.fc.weight: keep" in quantized.stdout
+    assert "left alone (keep): `layers.0.fc.weight`" in quantized.stdout
     answer = json.loads(run("average", model, f"{model}-tuned", f"{model}-avg", "--weights", "-1,2", "--json").stdout)
     assert answer["derived"]["parameters"] == {"weights": [-1, 2]}
 

@@ -5,9 +5,21 @@ import copy
 import pytest
 import safetensors.torch
 import torch
-from support.checkpoints import Net, randn, saved
+from support.checkpoints import Net, saved
 from support.client import ok, problem, version_path, warning_codes
-from support.models import TOKENS, ask, derive, fetched, files_of, load, report_of, tiny, with_fields, write_files
+from support.models import (
+    TOKENS,
+    ask,
+    derive,
+    fetched,
+    files_of,
+    load,
+    report_of,
+    tiny,
+    trained,
+    with_fields,
+    write_files,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -40,17 +52,6 @@ CASES = {
     "tied, head saved, embedding adapted": (TIED, {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
     "tied and kept so": (TIED, ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
 }
-
-
-def trained(base, **options):
-    """The files of an adapter in which everything that can be trained has moved."""
-    import peft
-
-    adapted = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
-    with torch.no_grad():
-        for seed, parameter in enumerate(adapted.parameters()):
-            parameter += randn(*parameter.shape, seed=seed) * 0.1 * parameter.requires_grad
-    return files_of(adapted)
 
 
 def merged_by_peft(base, adapter, folder):
@@ -174,7 +175,7 @@ def test_a_merge_has_its_bases_side_files_and_shares_what_it_leaves_alone(embedd
     version = merge(embedded, model, files, trained(base, **ATTENTION))
     assert [file["name"] for file in version["files"]] == ["config.json", "generation_config.json", "tokenizer.json"]
     assert ok(embedded.get(f"{version_path(f'{model}-merged')}/files/config.json")).content == files["config.json"]
-    assert (version["parent"], version["derived"]["sources"]) == (f"{model}@1", [f"{model}@1", f"{model}-lora@1"])
+    assert version["derived"]["sources"] == [f"{model}@1", f"{model}-lora@1"]
     assert 0 < version["stored_bytes"] < 0.01 * len(files["model.safetensors"])
 
 

@@ -13,11 +13,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs
 
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from support.checkpoints import assert_same, cast, state
 from support.client import Client, ok
 from support.deployment import ROOT, binary, environment
+from support.models import files_of, tiny, trained, write_files
 from support.process import Process
 
 
@@ -283,3 +285,23 @@ def test_a_worker_follows_its_trainer_by_differences(embedded_deployment, env, t
     for printed in (capfd.readouterr().out, follower.output):
         first, *later = map(float, re.findall(r"([\d.]+) KiB transferred", printed))
         assert len(later) == 2 and max(later) < first / 20
+
+
+def test_the_derivations_page_runs_on_versions_and_on_files(embedded_deployment, shell, env, tmp_path):
+    server = embedded_deployment.serve()
+    env["STATEHOUSE_URL"] = server.url
+    base = tiny()
+    folders = {"llm": files_of(base), "adapter": trained(base, target_modules=["q_proj"])}
+    for name, files in folders.items():
+        server.publish_files(name, files, alias="prod")
+    on_versions, on_files = blocks("docs/derivations.md", "sh")
+    shell(on_versions.replace("localhost:8080", server.url))
+    assert server.version("llm-int4", "staging")["derived"]["sources"] == ["llm-soup@1"]
+
+    for name, files in folders.items():
+        write_files(tmp_path / name, files)
+    for epoch in (8, 9):
+        torch.save({"model": state(), "ema": state(1)}, tmp_path / f"epoch_{epoch}.pt")
+    shell(on_files)
+    assert (tmp_path / "tuned/model.safetensors").read_bytes() == ok(server.download("llm-tuned")).content
+    assert_same(safetensors.torch.load_file(tmp_path / "average.safetensors"), state(1))

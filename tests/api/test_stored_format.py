@@ -14,6 +14,7 @@ from support.checkpoints import assert_same, randn, saved
 from support.client import Client, ok, problem
 from support.deployment import ROOT, Deployment
 from support.operations import await_recorded, collect, delta_chunks, described, fsck, packs, recover
+from support.process import wait_until
 from support.services import SERVERS
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -99,6 +100,15 @@ def test_new_versions_build_on_the_old(stored):
     stored.lose_database()
     assert recover(stored)["ok"]
     assert_same(stored.serve().weights("run", "prod"), weights)
+
+
+@pytest.mark.parametrize("stored", ["format-1", "format-1-postgres"], indirect=True)
+def test_a_job_that_was_running_before_the_upgrade_is_finished(stored):
+    stored.sql("""INSERT INTO cast_jobs (version_id, source_id, purpose, recipe, status, attempts, due_at, created_at)
+        SELECT MIN(id), MIN(source_id), '"conversion"', '{"dtype": "bf16"}', 'running', 1, 1, 1 FROM versions""")
+    server = stored.serve()
+    job = wait_until(lambda: (job := server.items("/v1/jobs")[0])["status"] == "succeeded" and job, "the job")
+    assert (job["model"], job["cast"]["dtype"], job["attempts"]) == ("run", "bf16", 2)
 
 
 @pytest.mark.parametrize("stored", ["format-1"], indirect=True)

@@ -1,5 +1,6 @@
 """Tiny transformers models, their folders, and versions derived from them."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import HfApi
 
+from .checkpoints import randn
 from .client import ok
 
 SIZES = {
@@ -49,6 +51,17 @@ def files_of(network, **options):
     with tempfile.TemporaryDirectory() as folder:
         network.save_pretrained(folder, **options)
         return files_in(folder)
+
+
+def trained(base, **options):
+    """The files of an adapter in which everything that can be trained has moved."""
+    import peft
+
+    adapted = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
+    with torch.no_grad():
+        for seed, parameter in enumerate(adapted.parameters()):
+            parameter += randn(*parameter.shape, seed=seed) * 0.1 * parameter.requires_grad
+    return files_of(adapted)
 
 
 def write_files(folder, files):

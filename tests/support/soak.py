@@ -55,7 +55,7 @@ class Soak:
         self.deleting_ids = set()
 
     def start(self):
-        server = self.deployment.serve("--lease", "2s")
+        server = self.deployment.serve("--lease", "2s", "--task-size", "1")
         server.killed = False
         return server
 

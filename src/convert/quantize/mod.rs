@@ -19,9 +19,12 @@ use crate::records::Scheme;
 use crate::tensor::Dtype;
 
 /// The scales that int4 tries, as parts of the smallest that would clip nothing. The first with the least error wins.
-const CANDIDATES: [f32; 4] = [1.0, 0.95, 0.91, 0.87];
-/// A squared error, in codes, is counted in whole multiples of one over this.
-const ERROR_UNITS: f32 = 1024.0;
+const CANDIDATES: [f32; 4] = [1.0, 0.96, 0.92, 0.88];
+/// A value's squared error counts for this much, plus its magnitude in codes. With equal weights the search clips large
+/// values, which lowers the error but makes the model's outputs worse than with no search.
+const LEAST_IMPORTANCE: f32 = 2.0;
+/// Those errors are counted in whole multiples of one over this, and a group's sum stays below 2²⁴.
+const ERROR_UNITS: f32 = 64.0;
 
 /// How a matrix is coded.
 #[derive(Debug, Clone, Copy, Serialize)]

@@ -2,12 +2,12 @@
 
 use multiversion::multiversion;
 
-use super::{CANDIDATES, Codes, ERROR_UNITS, Quantizer};
+use super::{CANDIDATES, Codes, ERROR_UNITS, LEAST_IMPORTANCE, Quantizer};
 use crate::records::Scheme;
 use crate::tensor::Dtype;
 use crate::tensor::halves::{from_bf16, from_f16, from_fp8, map, to_bf16, to_f16, to_fp8};
 
-const LANES: usize = 16;
+const LANES: usize = 8;
 /// Floats near this are whole numbers, so adding it rounds to nearest even, and leaves the integer in the lowest bits.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -58,18 +58,21 @@ fn quantize(from: Dtype, codes: Codes, bytes: &[u8]) -> [Vec<u8>; 2] {
 /// The int4 scale that loses least. The values are a whole number of lanes.
 #[inline(always)]
 fn search(values: &[f32], scales: [f32; CANDIDATES.len()]) -> f32 {
-    let mut best = (f64::INFINITY, scales[0]);
-    for scale in scales {
-        let inverse = 1.0 / scale;
-        let mut units = [0u32; LANES];
-        for row in values.as_chunks::<LANES>().0 {
+    let inverses = scales.map(f32::recip);
+    let mut units = [[0u32; LANES]; CANDIDATES.len()];
+    for row in values.as_chunks::<LANES>().0 {
+        let importances = row.map(|value| ((value * inverses[0]).abs() + LEAST_IMPORTANCE) * ERROR_UNITS);
+        for (units, inverse) in units.iter_mut().zip(inverses) {
             for lane in 0..LANES {
                 let exact = row[lane] * inverse;
                 let gap = exact - ((clamped(exact, -8.0, 7.0) + ROUNDER) - ROUNDER);
-                let whole = (gap * gap * ERROR_UNITS + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+                let whole = (gap * gap * importances[lane] + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
                 units[lane] = units[lane].wrapping_add(whole);
             }
         }
+    }
+    let mut best = (f64::INFINITY, scales[0]);
+    for (units, scale) in units.into_iter().zip(scales) {
         let error = f64::from(units.into_iter().fold(0, u32::wrapping_add)) * (f64::from(scale) * f64::from(scale));
         if error < best.0 {
             best = (error, scale);
@@ -170,10 +173,10 @@ mod tests {
 
     #[test]
     fn int4_clips_a_lone_large_value_when_that_serves_the_others() {
-        let mut values = [3.0 * 0.87; 64];
+        let mut values = [3.0 * 0.88; 64];
         values[0] = 7.0;
         let (_, back) = round_trip(Scheme::Int4, &values);
-        assert!((back[0] - 7.0 * 0.87).abs() < 1e-5 && (back[1] - 3.0 * 0.87).abs() < 1e-5, "{back:?}");
+        assert!((back[0] - 7.0 * 0.88).abs() < 1e-5 && (back[1] - 3.0 * 0.88).abs() < 1e-5, "{back:?}");
     }
 
     #[test]

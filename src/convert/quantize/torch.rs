@@ -3,7 +3,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{CANDIDATES, ERROR_UNITS, Quantizer};
+use super::{CANDIDATES, ERROR_UNITS, LEAST_IMPORTANCE, Quantizer};
 use crate::convert::torch::{Result, Torch, kind};
 use crate::records::Scheme;
 
@@ -39,10 +39,12 @@ impl Quantizer {
 
 /// For each group, the int4 scale that loses least.
 fn search(values: &Tensor, candidates: Vec<Tensor>) -> Result<Tensor> {
+    let mut magnitudes = values.f_mul(&candidates[0].f_reciprocal()?)?.f_abs_()?;
+    let importances = magnitudes.f_add_scalar_(f64::from(LEAST_IMPORTANCE))?.f_mul_scalar_(f64::from(ERROR_UNITS))?;
     let error = |scales: &Tensor| {
         let mut exact = values.f_mul(&scales.f_reciprocal()?)?;
         let mut gaps = exact.f_sub_(&exact.f_clamp(-8.0, 7.0)?.f_round_()?)?;
-        let units = gaps.f_square_()?.f_mul_scalar_(f64::from(ERROR_UNITS))?.f_round_()?;
+        let units = gaps.f_square_()?.f_mul_(&importances)?.f_round_()?;
         let sums = units.f_sum_dim_intlist([1].as_slice(), true, Kind::Float)?;
         sums.f_to_kind(Kind::Double)?.f_mul_(&scales.f_to_kind(Kind::Double)?.f_square_()?)
     };

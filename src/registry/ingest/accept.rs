@@ -87,8 +87,7 @@ impl Accepted {
         non_finite: Vec<String>,
     ) -> Self {
         let fingerprint = Digest::of_json(&summary.derived);
-        let mut version = labelled(publish, summary, step, BTreeMap::new());
-        version.parent = version.summary.sources().first().map(ToString::to_string);
+        let version = labelled(publish, summary, step, BTreeMap::new());
         let purpose = Purpose::Derivation;
         Self {
             manifest: outline,

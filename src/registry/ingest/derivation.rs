@@ -133,6 +133,10 @@ impl Ingest {
         start: Start,
         stopwatch: &mut Stopwatch,
     ) -> Result<Published> {
+        // A delta takes as long to code as all the rest, so there is no parent unless one is asked for.
+        if publish.options.parent.is_some() {
+            accepted.version.parent = self.parent(publish).await?.map(|parent| parent.at().to_string());
+        }
         let model = self.catalog.read().await?.model_id(&publish.model).await?;
         if let Some(model) = model
             && self.rehearse(publish, model, &mut accepted).await?

@@ -32,6 +32,8 @@ pub struct Fixture {
     deleted: BTreeSet<i64>,
     folder: tempfile::TempDir,
     databases: usize,
+    /// The one in use.
+    database: usize,
 }
 
 /// Two tensors that drift with the generation, and so become deltas, beside one that is new each time.
@@ -77,6 +79,7 @@ impl Fixture {
             deleted: BTreeSet::new(),
             folder,
             databases: 0,
+            database: 0,
         }
     }
 
@@ -86,17 +89,21 @@ impl Fixture {
         self.databases
     }
 
+    async fn connect(&self) -> sqlx::SqlitePool {
+        sqlx::SqlitePool::connect(database_path(&self.folder, self.database).to_str().unwrap()).await.unwrap()
+    }
+
     pub async fn back_up(&mut self) -> usize {
         let backup = self.new_database();
         let path = database_path(&self.folder, backup);
-        let live = sqlx::SqlitePool::connect(database_path(&self.folder, 0).to_str().unwrap()).await.unwrap();
-        sqlx::query("VACUUM INTO ?").bind(path.to_str()).execute(&live).await.unwrap();
+        sqlx::query("VACUUM INTO ?").bind(path.to_str()).execute(&self.connect().await).await.unwrap();
         backup
     }
 
     /// Goes on with another database. The present one gets no chance to catch up.
     pub async fn switch_to(&mut self, database: usize) -> anyhow::Result<()> {
         self.registry = open(&self.folder, database, &self.faulty).await?;
+        self.database = database;
         Ok(())
     }
 
@@ -127,8 +134,9 @@ impl Fixture {
         Ok(())
     }
 
-    /// Gives an attempt to each task that is due. Every tensor is a task of its own.
+    /// Gives each queued task an attempt, without the pause after a failure. Every tensor is a task of its own.
     pub async fn work(&self) {
+        sqlx::query("UPDATE tasks SET due_at = 0").execute(&self.connect().await).await.unwrap();
         let derive = &self.registry.derive;
         let runner = Runner { backend: Arc::new(Backend::Native), task_size: 1 };
         let due = async || derive.catalog.read().await.unwrap().due_task().await.unwrap();

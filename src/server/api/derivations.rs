@@ -12,7 +12,7 @@ use super::problem::Answer;
 use super::publish::{Extras, answer, labels, publish_of};
 use super::query::RawQuery;
 use crate::manifest::{Casting, flag};
-use crate::records::{AliasName, Derivation, Target, Version};
+use crate::records::{AliasName, Derivation, Target, Version, VersionRef};
 use crate::registry::{Options, Stopwatch};
 
 /// The part of a publish's options that a derivation has.
@@ -34,6 +34,10 @@ pub struct DeriveOptions {
     /// Free text about this version.
     #[arg(long, env = "STATEHOUSE_DESCRIPTION")]
     pub description: Option<String>,
+    /// A `model@ref` to store this one against, which takes fewer bytes and more time. Default: none.
+    #[arg(long, env = "STATEHOUSE_PARENT")]
+    #[param(value_type = Option<String>)]
+    pub parent: Option<VersionRef>,
     /// Move the aliases even past a failing gate, and record this reason.
     #[arg(long = "override", env = "STATEHOUSE_OVERRIDE", value_name = "REASON")]
     #[serde(rename = "override")]
@@ -45,9 +49,9 @@ pub struct DeriveOptions {
 }
 
 impl From<DeriveOptions> for Options {
-    fn from(DeriveOptions { dtype, alias, step, description, override_reason, wait }: DeriveOptions) -> Self {
+    fn from(DeriveOptions { dtype, alias, step, description, parent, override_reason, wait }: DeriveOptions) -> Self {
         let casting = Casting { dtype, ..Casting::default() };
-        Self { casting, alias, step, description, override_reason, wait, ..Self::default() }
+        Self { casting, alias, step, description, parent, override_reason, wait, ..Self::default() }
     }
 }
 
