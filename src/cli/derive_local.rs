@@ -30,7 +30,7 @@ use crate::server::place_of_weights;
 use crate::tensor::BLOCK;
 
 /// So much of the sources is converted at a time, which bounds how much of an adapter is in memory.
-const TASK_SIZE: u64 = 1 << 30;
+const TASK_SIZE: u64 = 256 << 20;
 
 pub struct LocalDerivation {
     pub operation: Operation,

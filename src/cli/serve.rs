@@ -91,7 +91,7 @@ pub struct Work {
     /// The share of the GPU's memory that may be used
     #[arg(long, env = "STATEHOUSE_GPU_MEMORY_FRACTION", default_value_t = 0.25, help_heading = "Converting")]
     gpu_memory_fraction: f64,
-    /// About how much of its sources each task of a job reads
+    /// How much of its sources a task reads; the first of a large job read up to four times that
     #[arg(long, env = "STATEHOUSE_TASK_SIZE", default_value = "256MiB", value_parser = size, help_heading = "Converting")]
     task_size: u64,
     /// Threads for tensor work, shared by this process's workers [default: the machine's cores]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import safetensors.torch
 import torch
-from support.checkpoints import Net, saved
+from support.checkpoints import Net, randn, saved
 from support.client import ok, problem, version_path, warning_codes
 from support.models import (
     TOKENS,
@@ -42,6 +42,7 @@ CASES = {
     "conv1d beside linear": (GPT2, {"target_modules": ["c_proj", "lm_head"]}),
     "embedding": ({}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "embedding dora": ({}, {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "renamed head": ({"architecture": "gpt_neox"}, {"target_modules": ["dense", "lm_head"]}),
     "modules_to_save": ({}, ATTENTION | {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "tied": (TIED, ATTENTION),
     "tied embedding": (TIED, {"target_modules": ["embed_tokens"]}),
@@ -141,11 +142,43 @@ def test_an_adapter_with_more_tokens_resizes_the_model(embedded, model, tmp_path
 @pytest.mark.parametrize(("architecture", "target"), [("llama", "q_proj"), ("bert", "query"), ("roberta", "query")])
 def test_a_classifiers_head_is_added_to_a_base_without_one(embedded, model, tmp_path, architecture, target):
     base = tiny(architecture, "AutoModelForSequenceClassification", num_labels=3)
-    adapter = trained(base, target_modules=[target], task_type="SEQ_CLS")
+    adapter = trained(base, target_modules=[target], task_type="SEQ_CLS", bias="all")
     bare = with_fields(files_of(base.base_model), "config.json", id2label={"0": "a"}, label2id={"a": 0})
     assert warning_codes(merge(embedded, model, bare, adapter)) == ["task_head_added"]
     actual = load(fetched(embedded, f"{model}-merged", tmp_path), "AutoModelForSequenceClassification")
     assert_equal_models(actual, merged_by_peft(base, adapter, tmp_path / "adapter"))
+    assert actual.config.architectures == [type(base).__name__]
+
+
+def test_a_head_with_other_labels_and_a_base_with_old_names_fit(embedded, model, tmp_path):
+    base = tiny("bert", "AutoModelForSequenceClassification", num_labels=3)
+    adapter = trained(base, target_modules=["word_embeddings"], task_type="SEQ_CLS", modules_to_save=["LayerNorm"])
+    weights = base.state_dict() | {"classifier.weight": randn(2, 32), "classifier.bias": randn(2)}
+    weights = {k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v for k, v in weights.items()}
+    files = with_fields(files_of(base), "config.json", id2label={"0": "a", "1": "b"}, label2id={"a": 0, "b": 1})
+    assert (
+        merge(embedded, model, files | {"model.safetensors": safetensors.torch.save(weights)}, adapter)["warnings"]
+        == []
+    )
+    actual = load(fetched(embedded, f"{model}-merged", tmp_path), "AutoModelForSequenceClassification")
+    assert_equal_models(actual, merged_by_peft(base, adapter, tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "embedding"),
+    [
+        ({"architecture": "bert", "auto_class": "AutoModelForMaskedLM"}, "word_embeddings"),
+        ({"architecture": "t5", "auto_class": "AutoModelForSeq2SeqLM", "tie_word_embeddings": False}, "shared"),
+    ],
+    ids=["bert", "t5"],
+)
+def test_outside_a_causal_model_a_tied_update_warns_and_untying_is_refused(embedded, model, settings, embedding):
+    base = tiny(**settings)
+    assert warning_codes(merge(embedded, model, files_of(base), trained(base, target_modules=[embedding]))) == [
+        "tied_layer_merged"
+    ]
+    embedded.publish_files(f"{model}-lora", trained(base, target_modules=["q", "query"], modules_to_save=[embedding]))
+    problem(ask(embedded, model, request(model)), 422, "unties", embedding, code="unsupported_option")
 
 
 def test_the_base_is_the_adapters_parent_or_what_its_configuration_names(embedded, model):

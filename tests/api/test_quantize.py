@@ -80,7 +80,9 @@ def test_each_known_architecture_loads_with_every_weight_near_its_source(embedde
     auto_class = "AutoModelForMaskedLM" if architecture in ENCODERS else "AutoModelForCausalLM"
     network = tiny(architecture, auto_class)
     embedded.publish_files(model, files_of(network))
-    assert len(report_of(embedded, derive(embedded, model, request(model, "int8")))["tensors"]) >= 8
+    # A layer that is kept shows that the loader knows its modules by their stored names.
+    version = derive(embedded, model, request(model, "int8", keep=["*.0.*"]))
+    assert len(report_of(embedded, version)["tensors"]) >= 4
     loaded = dequantized(load(fetched(embedded, model, tmp_path), auto_class))
     torch.testing.assert_close(loaded, network.state_dict(), atol=1e-3, rtol=0)
 
@@ -181,6 +183,7 @@ def test_what_could_load_wrong_is_refused_and_leaves_nothing(embedded, model):
     refused(having(weights[first].to(torch.float8_e4m3fn)), "already_quantized", first)
     refused(with_fields(llama, "config.json", quantization_config={"bits": 4}), "already_quantized", "config.json")
     refused(llama | {"config.json": b"{"}, "invalid_config", "config.json")
+    refused(with_fields(llama, "config.json", model_type="vit"), "unknown_architecture", first, include=["*attn*"])
     refused(llama, "no_match", "typo", keep=["typo"])
     refused(files_of(tiny("gpt2")), "unknown_architecture", "Conv1D", include=["*"])
     refused(llama, "nothing_to_convert", "embeddings", include=["*embed*", "lm_head.weight"])

@@ -29,6 +29,7 @@ PARTICULAR = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16},
     "roberta": {},
+    "t5": {"d_ff": 64, "d_kv": 16},
 }
 TOKENS = torch.tensor([[1, 5, 6, 7, 3]])
 

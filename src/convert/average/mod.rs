@@ -4,10 +4,26 @@
 #[cfg(feature = "torch")]
 mod torch;
 
+use std::collections::BTreeSet;
+
 use multiversion::multiversion;
 
 use super::{ConvertError, Kernel, Kind, Method, Model, Named, Plan, refuse_any};
-use crate::tensor::{Dtype, RUN, narrow, widen};
+use crate::records::quoted;
+use crate::tensor::halves::{from_bf16, from_f16};
+use crate::tensor::{Dtype, RUN, narrow};
+
+/// Settings that differ between saves of one model. peft lists its modules in any order.
+const INCIDENTAL: [&str; 8] = [
+    "_name_or_path",
+    "dtype",
+    "modules_to_save",
+    "peft_version",
+    "target_modules",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+];
 
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Averager {
@@ -26,19 +42,28 @@ impl Averager {
 fn average(averager: &Averager, inputs: &[&[u8]]) -> Vec<u8> {
     let count = inputs[0].len() / averager.terms[0].0.size() as usize;
     let mut out = vec![0; count * averager.to.size() as usize];
-    let mut values = [0.0; RUN];
     for (index, run) in out.chunks_mut(averager.to.run_bytes()).enumerate() {
         // Adding to a negative zero changes nothing, not even the sign of a zero.
         let mut sums = [-0.0; RUN];
         for (&(dtype, weight), input) in averager.terms.iter().zip(inputs) {
             let bytes = input.chunks(dtype.run_bytes()).nth(index).unwrap_or_default();
-            for (sum, value) in sums.iter_mut().zip(widen(dtype, bytes, &mut values)) {
-                *sum += *value * weight;
+            match dtype {
+                Dtype::F16 => add(&mut sums, bytes, |value| f64::from(from_f16(value)) * weight),
+                Dtype::BF16 => add(&mut sums, bytes, |value| f64::from(from_bf16(value)) * weight),
+                Dtype::F32 => add(&mut sums, bytes, |value| f64::from(f32::from_le_bytes(value)) * weight),
+                _ => add(&mut sums, bytes, |value| f64::from_le_bytes(value) * weight),
             }
         }
         narrow(averager.to, &sums, run);
     }
     out
+}
+
+#[inline(always)]
+fn add<const WIDTH: usize>(sums: &mut [f64], bytes: &[u8], term: impl Fn([u8; WIDTH]) -> f64) {
+    for (sum, value) in sums.iter_mut().zip(bytes.as_chunks().0) {
+        *sum += term(*value);
+    }
 }
 
 pub(super) fn plan(weights: &[f64], models: &[Model]) -> Result<Plan, ConvertError> {
@@ -67,7 +92,23 @@ pub(super) fn plan(weights: &[f64], models: &[Model]) -> Result<Plan, ConvertErr
         let message = "each of LoRA's two factors is averaged by itself, which is not the average of the updates that they make; for that, merge each adapter first";
         plan.warn("averaged_adapters", message);
     }
+    let differing = differing_settings(models);
+    if !differing.is_empty() {
+        let message =
+            format!("the sources' configurations differ in {}; the result has the first one's", quoted(differing));
+        plan.warn("configs_differ", message);
+    }
     Ok(plan)
+}
+
+fn differing_settings<'a>(models: &[Model<'a>]) -> BTreeSet<&'a String> {
+    let first = &models[0];
+    let pairs = models
+        .iter()
+        .flat_map(|other| [first.config.zip(other.config), first.adapter_config.zip(other.adapter_config)]);
+    let differing =
+        pairs.flatten().flat_map(|(a, b)| a.keys().chain(b.keys()).filter(|key| a.get(*key) != b.get(*key)));
+    differing.filter(|key| !INCIDENTAL.contains(&key.as_str())).collect()
 }
 
 fn check_match(first: &Model, other: &Model, number: usize) -> Result<(), ConvertError> {
@@ -114,6 +155,15 @@ mod tests {
         let averager = Averager { terms: vec![(Dtype::BF16, 0.25), (Dtype::F32, 0.75)], to: Dtype::F32 };
         let made = averager.native(&[&[0x80, 0x3f], &1.001f32.to_le_bytes()]);
         assert_eq!(widened(Dtype::F32, &made), [f64::from((0.25 + 0.75 * f64::from(1.001f32)) as f32)]);
+    }
+
+    #[test]
+    fn a_setting_that_changes_the_model_is_named_if_it_differs() {
+        let configs = [("a", "4"), ("b", "5")]
+            .map(|(label, version)| serde_json::json!({"id2label": [label], "transformers_version": version}));
+        let models = [0, 1].map(|source| Model::of(source, &[("w", &[2])], configs[source].as_object()));
+        let warnings = plan(&[1.0, 1.0], &models).unwrap().warnings;
+        assert!(warnings[0].message.contains("differ in `id2label`;"), "{warnings:?}");
     }
 
     #[test]

@@ -138,6 +138,10 @@ impl<'a> Adapter<'a> {
         for tensor in model.tensors.values() {
             let name =
                 tensor.name.strip_prefix("base_model.model.").unwrap_or(tensor.name).replace(".base_layer.", ".");
+            // With `bias`, peft also saves a copied module's bias under two inner names, and loads neither.
+            if name.contains(".modules_to_save.") || name.contains(".original_module.") {
+                continue;
+            }
             let Some((module, part)) = name.split_once(".lora_") else {
                 adapter.saved.insert(name, *tensor);
                 continue;
@@ -192,6 +196,16 @@ impl<'a> Adapter<'a> {
 
     pub fn is_set(&self, option: &str) -> bool {
         self.config.get(option).is_some_and(is_set)
+    }
+
+    /// How the names of the classes for its task end, if that task has a head of its own.
+    pub fn task_class(&self) -> Option<&'static str> {
+        match self.config.get("task_type")?.as_str()? {
+            "SEQ_CLS" => Some("ForSequenceClassification"),
+            "TOKEN_CLS" => Some("ForTokenClassification"),
+            "QUESTION_ANS" => Some("ForQuestionAnswering"),
+            _ => None,
+        }
     }
 
     /// Whether a saved tensor belongs to a module that was trained as a copy, and so is no longer tied to any other.

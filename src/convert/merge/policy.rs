@@ -17,6 +17,9 @@ const OUTPUT_HEAD: &str = "lm_head.weight";
 const WORD_EMBEDDINGS: [&str; 4] = ["embed_tokens", "wte", "word_embeddings", "shared"];
 /// Modules that a task's class adds to a base that has none.
 const TASK_HEADS: [&str; 5] = ["classifier", "pre_classifier", "score", "qa_outputs", "pooler"];
+/// How a name ends in the model, and how in older checkpoints.
+const OLD_NAMES: [(&str, &str); 3] =
+    [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"), (OUTPUT_HEAD, "embed_out.weight")];
 /// The `Conv1D` layers of the architectures that have them.
 const CONV1D: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 
@@ -45,8 +48,23 @@ fn module_is(name: &str, modules: &[&str]) -> bool {
     name.rsplit('.').nth(1).is_some_and(|module| modules.contains(&module))
 }
 
+fn is_vocabulary(name: &str) -> bool {
+    module_is(name, &WORD_EMBEDDINGS) || module_is(name, &["lm_head", "embed_out"])
+}
+
+/// Whether it has a row for each label.
+fn gives_labels(name: &str) -> bool {
+    is_task_head(name) && module_is(name, &["classifier", "score", "out_proj"])
+}
+
 fn is_task_head(name: &str) -> bool {
     name.split('.').any(|segment| TASK_HEADS.contains(&segment))
+}
+
+fn lacking(names: String) -> ConvertError {
+    misfit(format!(
+        "it lacks {names}. A base leaves out what is tied to its embedding, and that is found only in a causal language model"
+    ))
 }
 
 pub(in crate::convert) fn plan(base: &Model, adapter: &Model) -> Result<Plan, ConvertError> {
@@ -56,14 +74,17 @@ pub(in crate::convert) fn plan(base: &Model, adapter: &Model) -> Result<Plan, Co
         merge.replace(name, tensor)?;
     }
     let weights = Vec::from_iter(adapter.layers.keys().map(|module| format!("{module}.weight")));
-    refuse_any(weights.iter().filter(|name| merge.find(name).is_none()), "base_does_not_fit", |names| {
-        format!("the base does not fit the adapter: it lacks {names}")
-    })?;
+    let missing = quoted(weights.iter().filter(|name| merge.find(name).is_none()));
+    if !missing.is_empty() {
+        return Err(lacking(missing));
+    }
     for (name, layer) in weights.iter().zip(adapter.layers.values()) {
         merge.update(name, layer)?;
     }
     merge.settle_tie()?;
+    merge.warn_of_tie();
     merge.settle_vocabulary()?;
+    merge.settle_task();
     Ok(merge.finish())
 }
 
@@ -98,9 +119,14 @@ impl<'a> Merge<'a> {
         Self { base, adapter, parameters, names, tied_embedding, plan: Plan::new(Kind::Merge) }
     }
 
-    /// The base's name for one of the adapter's. A task's class wraps the bare model in one more module, and either of
-    /// the two may have been saved without it.
+    /// The base's name for one of the adapter's.
     fn find(&self, name: &str) -> Option<String> {
+        let older = OLD_NAMES.iter().find_map(|(end, old)| Some(format!("{}{old}", name.strip_suffix(end)?)));
+        self.find_as_named(name).or_else(|| self.find_as_named(&older?))
+    }
+
+    /// A task's class wraps the bare model in one more module, and either of the two may have been saved without it.
+    fn find_as_named(&self, name: &str) -> Option<String> {
         let unwrapped = name.split_once('.').map(|(_, rest)| rest).filter(|rest| rest.contains('.'));
         if let Some(found) = [name].into_iter().chain(unwrapped).find(|name| self.names.contains_key(*name)) {
             return Some(found.into());
@@ -120,7 +146,7 @@ impl<'a> Merge<'a> {
             if is_task_head(name) && !name.contains("pooler") { Some(name.to_owned()) } else { self.find(name) };
         let Some((found, index)) = found.and_then(|found| Some((found.clone(), *self.names.get(&found)?))) else {
             if !is_task_head(name) {
-                return Err(misfit(format!("it lacks `{name}`")));
+                return Err(lacking(quoted([name])));
             }
             let mut types = self.base.tensors.values().map(Named::target);
             self.parameters.push(with_type(types.find(|dtype| dtype.is_float()).unwrap_or(saved.input.dtype)));
@@ -128,8 +154,8 @@ impl<'a> Merge<'a> {
             return Ok(());
         };
         let old = self.parameters[index].values;
-        let has_new_words = self.is_vocabulary(&found) && old.shape.get(1..) == saved.shape.get(1..);
-        if old.shape != saved.shape && !has_new_words {
+        let may_be_resized = is_vocabulary(&found) || gives_labels(&found);
+        if old.shape != saved.shape && !(may_be_resized && old.shape.get(1..) == saved.shape.get(1..)) {
             return Err(misfit(format!("its `{found}` is {:?}, and the adapter's {:?}", old.shape, saved.shape)));
         }
         if self.adapter.is_copy(name) {
@@ -195,12 +221,6 @@ impl<'a> Merge<'a> {
             self.plan.config.insert("tie_word_embeddings".into(), false.into());
             return Ok(());
         }
-        if !self.parameters[words].layers.is_empty() {
-            let message = format!(
-                "`{embedding}` and `{OUTPUT_HEAD}` are tied, so the merge changes both, as peft's does; the adapter changed each by itself, so their outputs differ"
-            );
-            self.plan.warn("tied_layer_merged", message);
-        }
         self.names[OUTPUT_HEAD] = words;
         if !self.base.tensors.contains_key(OUTPUT_HEAD) {
             self.names.shift_remove(OUTPUT_HEAD);
@@ -208,38 +228,84 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
-    /// An embedding that was trained as a copy leaves a head behind, whose name is not known here.
-    fn check_unknown_tie(&self) -> Result<(), ConvertError> {
-        let saved = || self.adapter.saved.keys();
+    /// Whether the adapter was trained with the language model's head, and not with a task's own.
+    fn uses_output_head(&self) -> bool {
+        !self.adapter.saved.keys().any(|name| is_task_head(name))
+    }
+
+    /// Outside a causal language model: whether a loader may tie this tensor to one whose name is not known here.
+    fn may_have_unknown_twin(&self, name: &str) -> bool {
+        let is_shared = self.base.setting("is_encoder_decoder") == true;
         let may_be_tied = self.base.config.is_some() && self.base.setting("tie_word_embeddings") != false;
-        let has_own_head =
-            self.base.tensors.contains_key(OUTPUT_HEAD) && self.base.setting("is_encoder_decoder") != true;
-        if !may_be_tied || has_own_head || saved().any(|name| is_task_head(name)) {
-            return Ok(());
-        }
-        let copies = saved().filter(|name| self.is_vocabulary(name) && self.adapter.is_copy(name));
+        let has_own_head = self.base.tensors.contains_key(OUTPUT_HEAD) && !is_shared;
+        (is_shared && module_is(name, &WORD_EMBEDDINGS))
+            || (is_vocabulary(name) && may_be_tied && !has_own_head && self.uses_output_head())
+    }
+
+    /// A copy would leave that other tensor behind.
+    fn check_unknown_tie(&self) -> Result<(), ConvertError> {
+        let copies =
+            self.adapter.saved.keys().filter(|name| self.may_have_unknown_twin(name) && self.adapter.is_copy(name));
         refuse_any(copies, "unsupported_option", |names| {
             format!("`modules_to_save` unties {names}, which is merged only in a causal language model")
         })
     }
 
-    fn is_vocabulary(&self, name: &str) -> bool {
-        module_is(name, &WORD_EMBEDDINGS) || module_is(name, &["lm_head"])
+    /// peft changes a tied parameter for all its users, while the adapter changed it for one.
+    fn warn_of_tie(&mut self) {
+        let is_tied = |name: &str| match self.tied_embedding {
+            Some(embedding) => {
+                name == embedding && !self.plan.config.contains_key("tie_word_embeddings") && self.uses_output_head()
+            }
+            None => self.may_have_unknown_twin(name),
+        };
+        let updated = self.names.iter().filter(|(_, index)| !self.parameters[**index].layers.is_empty());
+        let names = quoted(updated.map(|(name, _)| name).filter(|name| is_tied(name)));
+        if !names.is_empty() {
+            let message = format!(
+                "the merge changes {names} and all that is tied to it, such as the output head, as peft's does; the adapter changed one layer alone, so the outputs differ"
+            );
+            self.plan.warn("tied_layer_merged", message);
+        }
     }
 
     /// Follows an adapter that was trained with more tokens.
     fn settle_vocabulary(&mut self) -> Result<(), ConvertError> {
         let size_of = |name: &str| self.parameters[self.names[name]].values.shape.first().copied();
-        let is_resized = |tensor: &&Named| size_of(tensor.name) != tensor.shape.first().copied();
+        let is_resized =
+            |tensor: &&Named| is_vocabulary(tensor.name) && size_of(tensor.name) != tensor.shape.first().copied();
         let Some(resized) = self.base.tensors.values().find(is_resized) else { return Ok(()) };
         let size = size_of(resized.name);
-        if let Some(name) = self.names.keys().find(|name| self.is_vocabulary(name) && size_of(name) != size) {
+        if let Some(name) = self.names.keys().find(|name| is_vocabulary(name) && size_of(name) != size) {
             return Err(misfit(format!("the adapter resizes `{}`, and does not hold `{name}`", resized.name)));
         }
         self.plan.config.insert("vocab_size".into(), json!(size));
         let message = "the adapter has another vocabulary size than its base, but the tokenizer's files here are the base's; load the adapter's tokenizer";
         self.plan.warn("vocabulary_resized", message);
         Ok(())
+    }
+
+    /// Follows a head that the base lacks, or that has another number of labels.
+    fn settle_task(&mut self) {
+        let old = |name: &str| self.base.tensors.get(name).map(|tensor| tensor.shape);
+        let new = |name: &str| self.parameters[self.names[name]].values.shape;
+        let relabelled = self.names.keys().find(|name| gives_labels(name) && old(name) != Some(new(name)));
+        if let Some(labels) = relabelled.and_then(|name| new(name).first()) {
+            let fields = [("num_labels", json!(labels)), ("id2label", Value::Null), ("label2id", Value::Null)];
+            self.plan.config.extend(fields.map(|(key, value)| (key.into(), value)));
+        }
+        let added = quoted(self.names.keys().filter(|name| is_task_head(name) && old(name).is_none()));
+        if added.is_empty() {
+            return;
+        }
+        self.plan.warn(
+            "task_head_added",
+            format!("the base lacks {added}, so load the result with the class of the adapter's task"),
+        );
+        if let Some((class, task)) = self.base.setting("architectures")[0].as_str().zip(self.adapter.task_class()) {
+            let end = class.rfind("For").or(class.rfind("LMHeadModel")).or(class.rfind("Model")).unwrap_or(class.len());
+            self.plan.config.insert("architectures".into(), json!([format!("{}{task}", &class[..end])]));
+        }
     }
 
     fn finish(mut self) -> Plan {
@@ -262,18 +328,6 @@ impl<'a> Merge<'a> {
             };
             let is_changed = !layers.is_empty() || values.input.source > 0;
             plan.converted.extend(is_changed.then(|| (name.clone(), work)));
-        }
-        let is_new = |name: &&String| is_task_head(name) && !self.base.tensors.contains_key(name.as_str());
-        let added = Vec::from_iter(self.names.keys().filter(is_new));
-        if !added.is_empty() {
-            let message =
-                format!("the base lacks {}, so load the result with the class of the adapter's task", quoted(&added));
-            plan.warn("task_head_added", message);
-        }
-        let output = added.iter().find(|name| module_is(name, &["classifier", "score", "out_proj"]));
-        if let Some(labels) = output.and_then(|name| self.parameters[self.names[*name]].values.shape.first()) {
-            let fields = [("num_labels", json!(labels)), ("id2label", Value::Null), ("label2id", Value::Null)];
-            plan.config.extend(fields.map(|(key, value)| (key.into(), value)));
         }
         self.plan
     }

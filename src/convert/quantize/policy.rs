@@ -44,7 +44,10 @@ const OUTSIDE_LAYERS: &str = r"re:(?!.*\.\d+\.)";
 
 pub(in crate::convert) fn plan(quantization: &Quantization, model: &Model) -> Result<Plan, ConvertError> {
     let warning = check_architecture(quantization, model)?;
-    let reasons = reasons_to_keep(quantization, model, warning.is_none())?;
+    let reasons = reasons_to_keep(quantization, model)?;
+    if warning.is_some() {
+        check_whole_layers(model, &reasons)?;
+    }
     let is_chosen = |tensor: &&Named| reasons.get(tensor.name) == Some(&None);
     let chosen: Vec<&Named> = model.tensors.values().filter(is_chosen).collect();
     check_chosen(quantization, model, &chosen)?;
@@ -90,7 +93,7 @@ fn check_architecture(quantization: &Quantization, model: &Model) -> Result<Opti
         ));
     }
     Ok(Some(format!(
-        "{unknown}, so the result loads right only if `include` names the weights of `Linear` layers alone"
+        "{unknown}, so check that the result loads and runs: each matrix that `include` names must be a `Linear`'s"
     )))
 }
 
@@ -98,13 +101,13 @@ fn check_architecture(quantization: &Quantization, model: &Model) -> Result<Opti
 fn reasons_to_keep<'a>(
     quantization: &Quantization,
     model: &Model<'a>,
-    is_known: bool,
 ) -> Result<HashMap<&'a str, Option<Kept>>, ConvertError> {
     let names = || model.tensors.keys().copied();
     let included = Globs::new("include", &quantization.include)?.matches(names())?;
     let kept = Globs::new("keep", &quantization.keep)?.matches(names())?;
     let mut name_counts = HashMap::<u32, usize>::new();
     model.tensors.values().for_each(|tensor| *name_counts.entry(tensor.input.tensor).or_default() += 1);
+    let has_architecture = model.setting("model_type").is_string();
     let mut reasons = HashMap::new();
     for (index, tensor) in model.tensors.values().enumerate() {
         if tensor.shape.len() < 2 || !tensor.input.dtype.is_float() {
@@ -114,7 +117,7 @@ fn reasons_to_keep<'a>(
             _ if kept[index] => Some(Kept::Keep),
             _ if !may_be_linear(tensor) => Some(Kept::NotLinear),
             _ if name_counts[&tensor.input.tensor] > 1 => Some(Kept::Tied),
-            _ if tensor.name.ends_with("lm_head.weight") || (is_known && from_layer(tensor.name).is_none()) => {
+            _ if tensor.name.ends_with("lm_head.weight") || (has_architecture && from_layer(tensor.name).is_none()) => {
                 Some(Kept::Head)
             }
             _ if !quantization.include.is_empty() && !included[index] => Some(Kept::NotIncluded),
@@ -123,6 +126,22 @@ fn reasons_to_keep<'a>(
         reasons.insert(tensor.name, reason);
     }
     Ok(reasons)
+}
+
+/// transformers renames some architectures' modules as it loads them, and would then expect codes in one that the
+/// configuration ignores under its stored name.
+fn check_whole_layers(model: &Model, reasons: &HashMap<&str, Option<Kept>>) -> Result<(), ConvertError> {
+    let Some(architecture) = model.setting("model_type").as_str() else { return Ok(()) };
+    let is_left_out = |tensor: &&Named| {
+        matches!(reasons.get(tensor.name), Some(Some(Kept::Keep | Kept::NotIncluded)))
+            && may_be_linear(tensor)
+            && from_layer(tensor.name).is_some()
+    };
+    refuse_any(model.tensors.values().filter(is_left_out).map(|tensor| tensor.name), "unknown_architecture", |names| {
+        format!(
+            "the architecture `{architecture}` is not known here, and a loader may rename its modules, so its layers are quantized whole or not at all; `include` and `keep` leave out {names}"
+        )
+    })
 }
 
 fn may_be_linear(tensor: &Named) -> bool {
@@ -242,7 +261,7 @@ mod tests {
         ("score.weight", &[2, 48]),
     ];
 
-    fn planned(architecture: &str, request: Value) -> Result<Plan, ConvertError> {
+    fn planned(architecture: impl serde::Serialize, request: Value) -> Result<Plan, ConvertError> {
         let mut complete = json!({"scheme": "int4", "group_size": 16, "include": [], "keep": []});
         complete.as_object_mut().unwrap().extend(request.as_object().unwrap().clone());
         let config = json!({"model_type": architecture});
@@ -266,9 +285,17 @@ mod tests {
     #[test]
     fn an_unknown_architecture_needs_include_and_then_warns() {
         assert_eq!(planned("novel", json!({})).err().unwrap().code(), "unknown_architecture");
-        let plan = planned("novel", json!({"include": ["score.*", "*embed*"]})).unwrap();
-        assert_eq!(converted(&plan), ["score.weight"]);
+        let plan = planned("novel", json!({"include": ["*"]})).unwrap();
+        assert_eq!(converted(&plan), ["model.layers.0.mlp.gate_proj.weight", "model.layers.0.mlp.down_proj.weight"]);
         assert_eq!(plan.warnings[0].code, "unchecked_architecture");
+        let refusal = planned("novel", json!({"include": ["*gate_proj*"]})).err().unwrap().to_string();
+        assert!(refusal.ends_with("leave out `model.layers.0.mlp.down_proj.weight`"), "{refusal}");
+    }
+
+    #[test]
+    fn without_an_architecture_any_matrix_can_be_named() {
+        let plan = planned(None::<&str>, json!({"include": ["score.*", "*embed*"]})).unwrap();
+        assert_eq!(converted(&plan), ["score.weight"]);
         assert!(!plan.config["quantization_config"]["ignore"].as_array().unwrap().contains(&json!(OUTSIDE_LAYERS)));
     }
 

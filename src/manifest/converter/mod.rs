@@ -147,17 +147,21 @@ impl Converter {
     }
 
     /// Runs of works that each read about `size` bytes. There is at least one.
+    ///
+    /// A worker waits for the store at the end of each, so those of a large job are up to four times as long. They shrink
+    /// towards its end, where workers would otherwise wait for each other.
     pub fn split(&self, size: u64) -> Vec<Range<usize>> {
         let works = &self.plan.works;
-        let size = size.max(self.size_of(0..works.len()).div_ceil(MOST_TASKS)).max(1);
+        let mut left = self.size_of(0..works.len());
+        let size = size.max(left.div_ceil(MOST_TASKS)).max(1);
         let mut tasks = Vec::new();
         let mut start = 0;
         let mut filled = 0;
         for (index, work) in works.iter().enumerate() {
-            if filled >= size && self.size(work) > 0 {
+            if filled >= (left / 8).clamp(size, size.saturating_mul(4)) && self.size(work) > 0 {
                 tasks.push(start..index);
                 start = index;
-                filled = 0;
+                left -= std::mem::take(&mut filled);
             }
             filled += self.size(work);
         }
