@@ -10,6 +10,7 @@ use super::cast::{Caster, convert};
 use super::merge::Merger;
 use super::quantize::Quantizer;
 use crate::records::Scheme;
+#[cfg(feature = "torch")]
 use crate::tensor::Dtype;
 
 #[derive(Debug, Clone, Serialize)]
@@ -60,6 +61,7 @@ pub struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// Some of these rows.
+    #[cfg(any(test, feature = "torch"))]
     pub fn part(&self, range: Range<usize>) -> Self {
         Self { inputs: self.inputs.iter().map(|bytes| self.slice(bytes, &range)).collect(), range }
     }
@@ -82,6 +84,7 @@ impl Kernel {
     }
 
     /// The type of its first output, if that holds values and not codes.
+    #[cfg(feature = "torch")]
     pub fn target(&self) -> Option<Dtype> {
         match self {
             Self::Cast(caster) => Some(caster.conversion.to),
