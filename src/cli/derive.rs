@@ -116,12 +116,12 @@ impl Average {
     pub async fn run(self, as_json: bool) -> Result<()> {
         let Self { sources, output, weights, common } = self;
         let operation = Operation::average(weights.clone(), sources.len());
+        let Some(from) = versions_of(&sources)? else {
+            return common.local(operation, sources, None, output, as_json).await;
+        };
         // JSON has no NaN for the server to refuse.
-        operation.check(sources.len()).map_err(Failure::usage)?;
-        match versions_of(&sources)? {
-            Some(from) => common.remote(&Derivation::Average { from, weights }, &output, as_json).await,
-            None => common.local(operation, sources, None, output, as_json).await,
-        }
+        operation.check(from.len()).map_err(Failure::usage)?;
+        common.remote(&Derivation::Average { from, weights }, &output, as_json).await
     }
 }
 

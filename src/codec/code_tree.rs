@@ -1,7 +1,7 @@
 //! Huffman coding of exponents and other skewed bytes, laid out by the tree's nodes instead of by symbol.
 //!
 //! Each fork holds one bit for every byte that reaches it. That is the size of an ordinary Huffman code, and no step
-//! depends on the length of the code before it, so 64 bytes are handled at once.
+//! depends on the length of the code before it, so many bytes are handled at once.
 //!
 //! Layout: the tree in preorder, as a tag for each node and the byte of each leaf. Then for each tile of 32 KiB the
 //! nodes again in preorder: a fork's bits, from the lowest and padded with zeros to a whole byte, with the child for

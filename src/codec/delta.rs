@@ -231,15 +231,21 @@ fn combine_as<const WIDTH: usize>(
     for ((plain, base), symbols) in runs.zip(symbols.chunks(RUN)) {
         for (((old, symbol), size), length) in base.iter().zip(symbols).zip(&mut sizes).zip(&mut lengths) {
             *size = symbol.wrapping_sub(mapping.exponent::<WIDTH>(top(*old)));
-            *length = size.saturating_sub(1) & 31;
+            *length = size.saturating_sub(1) & (8 * WIDTH as u8 - 1);
         }
-        for (word, &length) in words.iter_mut().zip(&lengths).take(plain.len()) {
+        // The elements of four bytes have fewer than 32 low bits, so one read gives them all.
+        let groups = words.chunks_exact_mut(4 / WIDTH).zip(lengths.chunks_exact(4 / WIDTH));
+        for (words, lengths) in groups.take(plain.len().div_ceil(4 / WIDTH)) {
             let start = position / 8;
             if start > last {
                 return None;
             }
-            *word = (u64::from_le_bytes(*bits[start..].first_chunk()?) >> (position % 8)) as u32;
-            position += usize::from(length);
+            let mut pending = u64::from_le_bytes(*bits[start..].first_chunk()?) >> (position % 8);
+            for (word, &length) in words.iter_mut().zip(lengths) {
+                *word = pending as u32;
+                pending >>= length;
+                position += usize::from(length);
+            }
         }
         for ((((new, old), word), size), length) in plain.iter_mut().zip(base).zip(&words).zip(&sizes).zip(&lengths) {
             let lead = 1u32 << (length & 31);

@@ -13,6 +13,7 @@ use std::io;
 use bytes::Bytes;
 pub use json::{compress_json, decompress_json};
 
+use self::partition::Form;
 use self::planes::Effort;
 use crate::cpu::Buffer;
 use crate::tensor::Dtype;
@@ -106,9 +107,14 @@ pub fn combine(links: &[&[u8]], len: usize) -> Option<Bytes> {
     (out.len() <= len / SMALL_SPARSE).then(|| out.into())
 }
 
-/// Whether a tensor's chunk of `len` bytes stands alone, and is coded as this processor writes it and reads it fastest.
+/// Whether a tensor's chunk of `len` bytes stands alone, and is coded in a way that this processor would write too.
 pub fn is_as_written_here(encoded: &[u8], len: usize) -> bool {
-    matches!(encoded, [PLANES, rest @ ..] if planes::has_code_tree(rest, len) == partition::is_accelerated())
+    let [PLANES, rest @ ..] = encoded else { return false };
+    match partition::form() {
+        Form::Avx512 => planes::has_code_tree(rest, len),
+        Form::Avx2 => true,
+        Form::Portable => !planes::has_code_tree(rest, len),
+    }
 }
 
 /// The `len` plain bytes of a chunk. Damage gives an error or wrong bytes, never a panic: callers check the hash.
@@ -237,10 +243,10 @@ mod tests {
         let mut frame = Vec::new();
         code_tree::encode(&exponents, &counts, &mut tree);
         planes::compress(&exponents, Effort::Huffman, &mut frame).unwrap();
-        for (section, is_tree) in [(tree, true), (frame, false)] {
+        for (section, foreign_to) in [(tree, Form::Portable), (frame, Form::Avx512)] {
             let encoded = [&[PLANES, 1, 0][..], &(section.len() as u32).to_le_bytes(), &section].concat();
             assert_eq!(*decode(&encoded, exponents.len(), None).unwrap(), exponents);
-            assert_eq!(is_as_written_here(&encoded, exponents.len()), is_tree == partition::is_accelerated());
+            assert_eq!(is_as_written_here(&encoded, exponents.len()), partition::form() != foreign_to);
         }
     }
 

@@ -15,8 +15,8 @@ use multiversion::multiversion;
 use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::{CParameter, ParamSwitch};
 
-use super::invalid;
-use super::{code_tree, partition};
+use super::partition::{self, Form};
+use super::{code_tree, invalid};
 use crate::tensor::Dtype;
 
 /// Bytes with this many bits of entropy are not worth coding.
@@ -112,6 +112,16 @@ fn has_runs(bytes: &[u8]) -> bool {
     windows.iter().step_by((windows.len() / 256) | 1).any(|window| *window == [window[0]; 64])
 }
 
+/// A code tree takes a pass for each bit. Below this many bits of entropy, this processor makes one faster than zstd's
+/// frame, and reads it faster.
+fn tree_below() -> f64 {
+    match partition::form() {
+        Form::Avx512 => 6.5,
+        Form::Avx2 => 4.5,
+        Form::Portable => 0.0,
+    }
+}
+
 /// A frame that is shorter than the bytes, if a sample of them promises one.
 fn try_compress(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
     let counts = sampled_counts(bytes);
@@ -119,7 +129,7 @@ fn try_compress(bytes: &[u8]) -> io::Result<Option<Vec<u8>>> {
     match entropy(&counts) {
         _ if bytes.len() < 32 => return Ok(None),
         ..1.5 => compress(bytes, Effort::Matching, &mut frame)?,
-        ..6.5 if bytes.len() >= TREE_FROM && partition::is_accelerated() && !has_runs(bytes) => {
+        bits if bits < tree_below() && bytes.len() >= TREE_FROM && !has_runs(bytes) => {
             code_tree::encode(bytes, &counts, &mut frame)
         }
         ..RAW_FROM => compress(bytes, Effort::Huffman, &mut frame)?,

@@ -69,14 +69,31 @@ fn compare(from: Dtype, source: &[u8], to: Dtype, cast: &[u8]) -> Loss {
 }
 
 #[inline(always)]
-fn compare_from<const FROM: usize>(source: &[u8], read: impl Fn([u8; FROM]) -> f64, to: Dtype, cast: &[u8]) -> Loss {
+fn compare_from<const FROM: usize>(
+    source: &[u8],
+    read: impl Fn([u8; FROM]) -> f64 + Copy,
+    to: Dtype,
+    cast: &[u8],
+) -> Loss {
     let before = (source, read);
     let edge = overflow_edge(to);
     match to {
-        Dtype::F16 => in_lanes(before, (cast, |bytes| from_f16(bytes).into()), edge),
-        Dtype::BF16 => in_lanes(before, (cast, |bytes| from_bf16(bytes).into()), edge),
-        _ => in_lanes(before, (cast, |bytes| f32::from_le_bytes(bytes).into()), edge),
+        Dtype::F16 => compare_values(before, (cast, |bytes| from_f16(bytes).into()), edge),
+        Dtype::BF16 => compare_values(before, (cast, |bytes| from_bf16(bytes).into()), edge),
+        _ => compare_values(before, (cast, |bytes| f32::from_le_bytes(bytes).into()), edge),
     }
+}
+
+/// Looking for values that overflow or are not finite is half of the work, so it is done only if the sums allow for any.
+#[inline(always)]
+fn compare_values<const FROM: usize, const TO: usize>(
+    before: (&[u8], impl Fn([u8; FROM]) -> f64 + Copy),
+    after: (&[u8], impl Fn([u8; TO]) -> f64 + Copy),
+    edge: f64,
+) -> Loss {
+    let quick = in_lanes(before, after, None);
+    let has_no_extremes = quick.squared_source.0 < edge * edge && quick.squared_error.0.is_finite();
+    if has_no_extremes { quick } else { in_lanes(before, after, Some(edge)) }
 }
 
 type Row<const WIDTH: usize> = [[u8; WIDTH]; LANES];
@@ -90,12 +107,13 @@ fn rows<const WIDTH: usize>(bytes: &[u8]) -> (&[Row<WIDTH>], [Row<WIDTH>; 1]) {
     (rows, [last])
 }
 
-/// Fixed lanes keep the order of additions, and so the result, the same on every processor.
+/// Fixed lanes keep the order of additions, and so the result, the same on every processor. Without an `edge`, all
+/// values are taken to be finite and within it.
 #[inline(always)]
 fn in_lanes<const FROM: usize, const TO: usize>(
     (source, read_source): (&[u8], impl Fn([u8; FROM]) -> f64),
     (cast, read_cast): (&[u8], impl Fn([u8; TO]) -> f64),
-    edge: f64,
+    edge: Option<f64>,
 ) -> Loss {
     let mut largest = [0.0; LANES];
     let mut errors = [0.0; LANES];
@@ -109,13 +127,14 @@ fn in_lanes<const FROM: usize, const TO: usize>(
             for lane in 0..LANES {
                 let before = read_source(source[lane]);
                 let after = read_cast(cast[lane]);
-                let finite = after.abs() < f64::INFINITY;
+                let finite = edge.is_none() | (after.abs() < f64::INFINITY);
                 let counted = if finite { before } else { 0.0 };
                 let error = if finite { (after - before).abs() } else { 0.0 };
                 largest[lane] = if error > largest[lane] { error } else { largest[lane] };
                 errors[lane] += error * error;
                 sources[lane] += counted * counted;
-                overflowed[lane] += u64::from((before.abs() >= edge) & (before.abs() < f64::INFINITY));
+                let overflows = edge.is_some_and(|edge| (before.abs() >= edge) & (before.abs() < f64::INFINITY));
+                overflowed[lane] += u64::from(overflows);
                 flushed[lane] += u64::from((before != 0.0) & (after == 0.0));
             }
         }
@@ -126,5 +145,29 @@ fn in_lanes<const FROM: usize, const TO: usize>(
         squared_source: Real(sources.iter().sum()),
         overflowed: overflowed.iter().sum(),
         flushed: flushed.iter().sum(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::halves::to_f16;
+
+    fn loss_of(source: &[f32], cast: &[f32]) -> (f64, u64, u64) {
+        let source = Vec::from_iter(source.iter().flat_map(|value| value.to_le_bytes()));
+        let cast = Vec::from_iter(cast.iter().flat_map(|value| to_f16(*value)));
+        let loss = Loss::measure(Dtype::F32, &source, Dtype::F16, &cast).info();
+        (loss.max_abs_error.0, loss.overflowed, loss.flushed_to_zero)
+    }
+
+    #[test]
+    fn one_extreme_value_is_counted_and_hides_no_other() {
+        let beside = |source, cast| loss_of(&[2048.5, 1e-9, source], &[2048.0, 0.0, cast]);
+        assert_eq!(beside(1.0, 1.0), (0.5, 0, 1));
+        assert_eq!(beside(f32::NAN, f32::NAN), (0.5, 0, 1));
+        assert_eq!(beside(f32::INFINITY, f32::INFINITY), (0.5, 0, 1));
+        assert_eq!(beside(1e5, f32::INFINITY), (0.5, 1, 1));
+        assert_eq!(beside(1.0, f32::INFINITY), (0.5, 0, 1));
+        assert_eq!(loss_of(&[65520.0], &[65504.0]), (16.0, 1, 0));
     }
 }

@@ -1,8 +1,8 @@
 //! Finding models and versions, which every service does.
 
-use super::Result;
+use super::{Error, Result};
 use crate::catalog::{Catalog, Conn, Locked};
-use crate::records::{ModelId, ModelName, Version, VersionRef};
+use crate::records::{ModelId, ModelName, Reference, Version, VersionRef};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LookupError {
@@ -26,6 +26,16 @@ pub async fn find_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
     }
     find_model(conn, &at.model).await?;
     Err(LookupError::NoVersion(at.clone()).into())
+}
+
+/// As the Hub's clients mean a reference: `main` is the latest version, unless an alias has that name.
+pub async fn find_revision(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
+    match find_version(conn, at).await {
+        Err(Error::Lookup(LookupError::NoVersion(_))) if at.reference.to_string() == "main" => {
+            find_version(conn, &VersionRef::new(&at.model, Reference::Latest)).await
+        }
+        found => found,
+    }
 }
 
 /// Starts a transaction that has a model's lock.

@@ -11,7 +11,7 @@ use crate::records::{
     Derivation, Derived, HolderId, Job, ModelName, Purpose, Reference, Version, VersionRef, Warning, split_path,
 };
 use crate::registry::export::weights_of;
-use crate::registry::{Caller, Derive, Error, LookupError, Result, find_version};
+use crate::registry::{Caller, Derive, Error, Result, find_revision, find_version};
 
 /// A derivation's sources, as it is asked for.
 pub struct Sources {
@@ -70,13 +70,9 @@ impl Derive {
             Error::from(ConvertError::refused("unknown_base", detail))
         };
         let model: ModelName = stated.parse().map_err(|_| unknown())?;
-        let revision = setting("revision").unwrap_or("main");
-        let reference: Reference = revision.parse().map_err(|_| unknown())?;
-        let mut found = self.reach(&VersionRef::new(&model, reference.clone()), caller).await;
-        // As under `/hf`.
-        if revision == "main" && matches!(found, Err(Error::Lookup(LookupError::NoVersion(_)))) {
-            found = self.reach(&VersionRef::new(&model, Reference::Latest), caller).await;
-        }
+        let reference: Reference = setting("revision").unwrap_or("main").parse().map_err(|_| unknown())?;
+        caller.reach(&model)?;
+        let found = find_revision(&mut self.catalog.read().await?, &VersionRef::new(&model, reference.clone())).await;
         let base = found.map_err(|error| if matches!(error, Error::Lookup(_)) { unknown() } else { error })?;
         if !matches!(reference, Reference::Number(_)) {
             let message = format!(

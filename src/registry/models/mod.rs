@@ -12,7 +12,9 @@ use utoipa::ToSchema;
 use crate::catalog::Catalog;
 use crate::chunks::ChunkStore;
 use crate::records::{Filter, Goal, Label, Model, ModelName, Retention, Sort, Version, VersionRef, present};
-use crate::registry::{DeriveError, Error, LookupError, PromoteError, Result, find_model, find_version, lock};
+use crate::registry::{
+    DeriveError, Error, LookupError, PromoteError, Result, find_model, find_revision, find_version, lock,
+};
 use crate::tensor::Real;
 
 /// Changes to a version. A null removes a tag, a metric or the description; what is not named stays.
@@ -54,6 +56,10 @@ pub struct Models {
 impl Models {
     pub async fn version(&self, at: &VersionRef) -> Result<Version> {
         find_version(&mut self.catalog.read().await?, at).await
+    }
+
+    pub async fn revision(&self, at: &VersionRef) -> Result<Version> {
+        find_revision(&mut self.catalog.read().await?, at).await
     }
 
     pub async fn model(&self, name: &ModelName) -> Result<Model> {

@@ -22,10 +22,7 @@ impl Commit {
         let missing = |detail: String| Problem::new(404, "version_not_found", detail);
         let number = number_in(revision);
         let reference = number.map_or_else(|| revision.parse(), |number| Ok(Reference::Number(number)));
-        let version = match app.registry.models.version(&VersionRef::new(model, reference.map_err(missing)?)).await {
-            Err(Error::Lookup(LookupError::NoVersion(_))) if revision == "main" => {
-                app.registry.models.version(&VersionRef::new(model, Reference::Latest)).await?
-            }
+        let version = match app.registry.models.revision(&VersionRef::new(model, reference.map_err(missing)?)).await {
             Err(Error::Lookup(LookupError::NoVersion(_))) => {
                 return Err(missing(format!("model `{model}` has no revision `{revision}`")));
             }

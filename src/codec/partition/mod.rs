@@ -1,9 +1,14 @@
 //! The two steps of the code tree: partitioning bytes by a set, and merging the parts again.
 //!
-//! With AVX-512 VBMI2 each is a few instructions for 64 bytes. The portable forms give the same results.
+//! Each has a form for AVX-512, one for AVX2 and a portable one, which all give the same results.
 //!
 //! The partition is stable: each part keeps its bytes in order, so one bit a byte is enough to undo it. Whole steps are
 //! read and written, so whatever lies beyond the end of a part or of the output is garbage.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 
 use multiversion::multiversion;
 use multiversion::target::match_target;
@@ -14,12 +19,20 @@ pub const STEP: usize = 64;
 /// Bit `byte % 8` of entry `byte / 8` says whether a byte is in the set.
 pub type Set = [u8; 32];
 
-/// Whether this processor has the AVX-512 forms. Any processor can decode a code tree, but only these choose one.
-#[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
-pub fn is_accelerated() -> bool {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Avx512,
+    Avx2,
+    Portable,
+}
+
+/// The one that this processor runs.
+#[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt", "x86_64+avx2+popcnt"))]
+pub fn form() -> Form {
     match_target! {
-        "x86_64+avx512vbmi2" => true,
-        _ => false,
+        "x86_64+avx512vbmi2" => Form::Avx512,
+        "x86_64+avx2" => Form::Avx2,
+        _ => Form::Portable,
     }
 }
 
@@ -30,21 +43,8 @@ pub fn is_accelerated() -> bool {
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
 pub fn partition(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
     match_target! {
-        "x86_64+avx512vbmi2" => {
-            use std::arch::x86_64::*;
-            let table = bytemuck::cast([*set; 2]);
-            let powers = _mm512_set1_epi64(0x8040_2010_0804_0201_u64 as i64);
-            partition_by(bytes, bits, zeros, ones, |block, zeros, ones| {
-                let block = bytemuck::cast(*block);
-                // Each lookup takes six bits of its index, and its table repeats so that the higher ones do not count.
-                let entries = _mm512_permutexvar_epi8(_mm512_srli_epi16::<3>(block), table);
-                let mask = _mm512_test_epi8_mask(entries, _mm512_permutexvar_epi8(block, powers));
-                *zeros = bytemuck::cast(_mm512_maskz_compress_epi8(!mask, block));
-                *ones = bytemuck::cast(_mm512_maskz_compress_epi8(mask, block));
-                mask
-            })
-        }
-        _ => partition_portably(bytes, set, bits, zeros, ones),
+        "x86_64+avx512vbmi2" => avx512::partition(bytes, set, bits, zeros, ones),
+        _ => partition_narrowly(bytes, set, bits, zeros, ones),
     }
 }
 
@@ -52,14 +52,8 @@ pub fn partition(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], 
 #[multiversion(targets("x86_64+avx512vbmi+avx512vbmi2+popcnt"))]
 pub fn merge(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
     match_target! {
-        "x86_64+avx512vbmi2" => {
-            use std::arch::x86_64::*;
-            merge_by(bits, zeros, ones, out, |mask, zeros, ones| {
-                let block = _mm512_maskz_expand_epi8(!mask, bytemuck::cast(*zeros));
-                bytemuck::cast(_mm512_mask_expand_epi8(block, mask, bytemuck::cast(*ones)))
-            })
-        }
-        _ => merge_portably(bits, zeros, ones, out),
+        "x86_64+avx512vbmi2" => avx512::merge(bits, zeros, ones, out),
+        _ => merge_narrowly(bits, zeros, ones, out),
     }
 }
 
@@ -68,6 +62,23 @@ pub fn count_ones(bits: &[u8]) -> usize {
     let (words, last) = padded(bits);
     let count = |word: &[u8; 8]| u64::from_le_bytes(*word).count_ones() as usize;
     words.iter().map(count).sum::<usize>() + last.as_ref().map_or(0, count)
+}
+
+/// Without AVX-512. This and the next are apart so that a processor which has it can test them.
+#[multiversion(targets("x86_64+avx2+popcnt"))]
+fn partition_narrowly(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
+    match_target! {
+        "x86_64+avx2" => avx2::partition(bytes, set, bits, zeros, ones),
+        _ => partition_portably(bytes, set, bits, zeros, ones),
+    }
+}
+
+#[multiversion(targets("x86_64+avx2+popcnt"))]
+fn merge_narrowly(bits: &[u8], zeros: &[u8], ones: &[u8], out: &mut [u8]) {
+    match_target! {
+        "x86_64+avx2" => avx2::merge(bits, zeros, ones, out),
+        _ => merge_portably(bits, zeros, ones, out),
+    }
 }
 
 fn partition_portably(bytes: &[u8], set: &Set, bits: &mut Vec<u8>, zeros: &mut [u8], ones: &mut [u8]) -> usize {
@@ -163,20 +174,20 @@ mod tests {
         #![proptest_config(seeded(200))]
 
         #[test]
-        fn both_forms_partition_and_merge_as_defined(
+        fn every_form_partitions_and_merges_as_defined(
             bytes in prop::collection::vec(any::<u8>(), 0..300),
             set in any::<Set>(),
         ) {
             let is_one = |byte: &u8| set[usize::from(byte / 8)] >> (byte % 8) & 1 == 1;
             let (expected_ones, expected_zeros): (Vec<u8>, Vec<u8>) = bytes.iter().copied().partition(is_one);
             let pack = |eight: &[u8]| eight.iter().rev().fold(0, |bits, byte| bits << 1 | u8::from(is_one(byte)));
-            for portably in [false, true] {
+            for form in 0..3 {
                 let mut bits = Vec::new();
                 let mut zeros = [0; 300 + STEP];
                 let mut ones = [0; 300 + STEP];
                 let mut out = [0; 300 + STEP];
-                let forward = if portably { partition_portably } else { partition };
-                let back = if portably { merge_portably } else { merge };
+                let forward = [partition, partition_narrowly, partition_portably][form];
+                let back = [merge, merge_narrowly, merge_portably][form];
                 let count = forward(&bytes, &set, &mut bits, &mut zeros, &mut ones);
                 prop_assert_eq!(&bits, &bytes.chunks(8).map(pack).collect::<Vec<u8>>());
                 prop_assert_eq!((&zeros[..bytes.len() - count], &ones[..count]), (&expected_zeros[..], &expected_ones[..]));
