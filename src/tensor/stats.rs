@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{Dtype, RUN, Real, widen};
 
 const LANES: usize = 16;
+/// From this many one-byte elements on, it is quicker to count each value than to widen them all.
+const COUNT_FROM: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stats {
@@ -25,14 +27,31 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// `bytes` must be whole little-endian elements.
+    /// `bytes` must be whole little-endian elements, and no more than a block.
     pub fn of(dtype: Dtype, bytes: &[u8]) -> Self {
         let mut buffer = [0.0; RUN];
-        bytes.chunks(dtype.run_bytes()).fold(Self::default(), |total, run| {
-            let values = widen(dtype, run, &mut buffer);
-            let quick = assuming_finite(values);
-            total.merge(if quick.mean.0.is_finite() { quick } else { Self::with_non_finite(values) })
-        })
+        let mut of_run = |run: &[u8]| Self::of_values(widen(dtype, run, &mut buffer));
+        if dtype.size() == 1 && bytes.len() >= COUNT_FROM {
+            let present = (0..=u8::MAX).zip(histogram(bytes)).filter(|(_, count)| *count > 0);
+            return present.map(|(byte, count)| of_run(&[byte]).repeated(count)).fold(Self::default(), Self::merge);
+        }
+        bytes.chunks(dtype.run_bytes()).map(of_run).fold(Self::default(), Self::merge)
+    }
+
+    fn of_values(values: &[f64]) -> Self {
+        let quick = assuming_finite(values);
+        if quick.mean.0.is_finite() { quick } else { Self::with_non_finite(values) }
+    }
+
+    fn repeated(self, times: u64) -> Self {
+        Self {
+            finite: self.finite * times,
+            m2: Real(self.m2.0 * times as f64),
+            nan: self.nan * times,
+            inf: self.inf * times,
+            zeros: self.zeros * times,
+            ..self
+        }
     }
 
     fn with_non_finite(values: &[f64]) -> Self {
@@ -80,6 +99,22 @@ impl Stats {
     }
 }
 
+/// Neighbours are counted apart, so that equal ones need not wait for each other.
+fn histogram(bytes: &[u8]) -> [u64; 256] {
+    let mut counts = [[0u32; 256]; 4];
+    let (fours, rest) = bytes.as_chunks();
+    for &[first, second, third, fourth] in fours {
+        counts[0][usize::from(first)] += 1;
+        counts[1][usize::from(second)] += 1;
+        counts[2][usize::from(third)] += 1;
+        counts[3][usize::from(fourth)] += 1;
+    }
+    for &byte in rest {
+        counts[0][usize::from(byte)] += 1;
+    }
+    std::array::from_fn(|byte| counts.iter().map(|part| u64::from(part[byte])).sum())
+}
+
 /// Fixed lanes keep the order of additions, and so the result, the same on every processor.
 ///
 /// Any NaN or infinity makes the mean non-finite, which is how the caller learns that the assumption was wrong.
@@ -119,5 +154,24 @@ fn assuming_finite(values: &[f64]) -> Stats {
         zeros: values.iter().filter(|&&x| x == 0.0).count() as u64,
         nan: 0,
         inf: 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::widened;
+    use crate::testing::weights;
+
+    #[test]
+    fn counting_bytes_gives_the_statistics_of_their_values() {
+        let bytes = &weights(1, COUNT_FROM, 0.0)[..COUNT_FROM + 3];
+        for &dtype in Dtype::ALL.iter().filter(|dtype| dtype.size() == 1) {
+            let counted = Stats::of(dtype, bytes);
+            let expected = Stats::of_values(&widened(dtype, bytes));
+            assert_eq!(Stats { mean: expected.mean, m2: expected.m2, ..counted }, expected, "{dtype}");
+            assert!((counted.mean.0 - expected.mean.0).abs() < 1e-9 * expected.std(), "{dtype}");
+            assert!((counted.std() - expected.std()).abs() < 1e-9 * expected.std(), "{dtype}");
+        }
     }
 }
