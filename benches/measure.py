@@ -1,10 +1,11 @@
 """Clocks, timed transfers, and what /proc says about a process."""
 
+import contextlib
 import os
 import platform
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +67,17 @@ def warm(*files: Path) -> None:
     """Put the inputs in the page cache and flush dirty pages, so that nobody pays for another's disk traffic."""
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
     os.sync()
+
+
+@contextlib.contextmanager
+def on_core(index: int) -> Iterator[None]:
+    """The processes that are started meanwhile stay on one of this process's cores."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [sorted(cores)[index]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def _field(path: str, name: str) -> str:

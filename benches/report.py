@@ -177,7 +177,7 @@ DERIVATION_TARGETS = [
     Target("Job, speed over the fastest script's", "≥", 2, "×", "script.{}_5g_s", "{}_5g_s"),
     Target("Local command, the same", "≥", 2, "×", "script.{}_5g_s", "local.{}_5g_s"),
     Target("The worker's peak memory", "<", 512, " MiB", "{}_5g_peak_mib"),
-    Target("Two one-thread workers, speed over one's", "≥", 1.6, "×", "{}_5g_on_1_s", "{}_5g_on_2_s"),
+    Target("Two one-core workers, speed over one's", "≥", 1.6, "×", "{}_5g_on_1_s", "{}_5g_on_2_s"),
 ]
 DERIVATION_FIGURES = {
     "Job, s": "embedded.{}_5g_s",

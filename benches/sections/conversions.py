@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from support.client import ok
-from support.process import wait_until
+from support.process import Process, wait_until
 
 from .. import measure
 from ..bench import Bench
@@ -58,10 +58,16 @@ class Pool:
         self.server = self.deployment.serve("--workers", "0", *LEASE)
         self.digests: dict[str, str] = {}
 
-    def derive(self, name: str, count: int = 1, flags: tuple[str, ...] = (), kill: bool = False) -> tuple[float, float]:
-        """A job's seconds on new workers, and their highest peak of memory. Its result is always the same, and is
-        then deleted, so that the next has nothing to share."""
-        workers = [self.deployment.spawn("worker", *LEASE, *flags) for _ in range(count)]
+    def _pinned_worker(self, core: int) -> Process:
+        """With one thread alone, it would still do its reading and writing on another core."""
+        with measure.on_core(core):
+            return self.deployment.spawn("worker", *LEASE, "--threads", "1")
+
+    def derive(self, name: str, pinned: int = 0, kill: bool = False) -> tuple[float, float]:
+        """A job's seconds on one new worker with every core, or on some with one each, and their highest peak of
+        memory. Its result is always the same, and is then deleted, so that the next has nothing to share."""
+        workers = [self._pinned_worker(core) for core in range(pinned)] or [self.deployment.spawn("worker", *LEASE)]
+        count = len(workers)
         wait_until(lambda: len(self.server.items("/v1/workers")) == count, "the workers")
         if not self.deployment.store:
             measure.warm(*_files(self.deployment.data_dir / "objects/packs"))
@@ -87,21 +93,19 @@ class Pool:
 
 def run(bench: Bench) -> None:
     folders = bench.workloads.llama()
-    rounds = range(min(bench.repeat, 3))
-    for name in REQUESTS:
-        for _ in rounds:
-            _locally(bench, name, *folders)
     for backend in bench.backends:
         with bench.registry(backend) as registry:
             pool = Pool(registry, *folders)
-            # Each round leaves its result in the S3 server until the benchmark ends.
-            for _ in rounds if backend == "embedded" else [0]:
-                for name in REQUESTS:
-                    seconds, peak = pool.derive(name)
-                    bench.record(backend, f"{name}_5g_s", seconds)
-                    bench.record(backend, f"{name}_5g_peak_mib", peak)
-                    for count in (1, 2) if backend == "embedded" else ():
-                        seconds, _ = pool.derive(name, count, ("--threads", "1"))
+            # Each result stays in the S3 server's files until the benchmark ends.
+            rounds = min(bench.repeat, 3) if backend == "embedded" else 1
+            for name in list(REQUESTS) * rounds:
+                seconds, peak = pool.derive(name)
+                bench.record(backend, f"{name}_5g_s", seconds)
+                bench.record(backend, f"{name}_5g_peak_mib", peak)
+                if backend == "embedded":
+                    _locally(bench, name, *folders)
+                    for count in (1, 2):
+                        seconds, _ = pool.derive(name, pinned=count)
                         bench.record(backend, f"{name}_5g_on_{count}_s", seconds)
-            seconds, _ = pool.derive("int4", 2, ("--threads", "1"), kill=True)
+            seconds, _ = pool.derive("int4", pinned=2, kill=True)
             bench.record(backend, "int4_5g_killed_s", seconds)
