@@ -19,8 +19,9 @@ use super::partition::{self, Form};
 use super::{code_tree, invalid};
 use crate::tensor::Dtype;
 
-/// Bytes with this many bits of entropy are not worth coding.
-const RAW_FROM: f64 = 7.75;
+/// Bytes with this many bits of entropy are not worth coding: it would save about 3% of them, and slow every read. An
+/// average's mantissas have a little more, since its ties round to even.
+const RAW_FROM: f64 = 7.65;
 /// Below this many bytes, a code tree gains nothing in speed and its description costs more than zstd's.
 const TREE_FROM: usize = 16 << 10;
 const TILE: usize = 8 << 10;
