@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -72,15 +73,16 @@ class Pool:
         if not self.deployment.store:
             measure.warm(*_files(self.deployment.data_dir / "objects/packs"))
         os.sync()
-        start = time.perf_counter()
+        start = datetime.now(UTC)
         job = ok(self.server.post("/v1/models/out/derivations", json=REQUESTS[name], wait=False), 202).json()["job"]
         while job["status"] in ("queued", "running"):
-            time.sleep(0.05)
+            # Asking more often would take from the workers' cores.
+            time.sleep(0.5)
             job = self.server.json(f"/v1/jobs/{job['id']}")
             if kill and job["progress"] > 0.4 and len(workers) == count:
                 workers.pop().kill()
-        seconds = time.perf_counter() - start
         measure.check(job["status"] == "succeeded" and job["attempts"] == 1 + kill, f"the job ended as {job}")
+        seconds = (datetime.fromisoformat(job["finished_at"]) - start).total_seconds()
         peak = max(measure.peak_mib(worker.child.pid) for worker in workers)
         digest = self.server.version("out")["weights"]["digest"]
         measure.check(self.digests.setdefault(name, digest) == digest, f"{name} gave other bytes")
