@@ -31,7 +31,11 @@ static SPREAD: LazyLock<[Shuffles; 2]> = LazyLock::new(|| {
         from_fn(|index| if mask >> index & 1 == 1 { rank(mask, index as u8) } else { !rank(mask, index as u8) })
     };
     let lower = from_fn(|mask| cast(spread(mask)));
-    let upper = from_fn(|mask| cast::<[u8; 16], _>(from_fn(|at| spread(mask << 8)[at].wrapping_sub(spread(0)[at]))));
+    let without_ones = spread(0);
+    let upper = from_fn(|mask| {
+        let whole = spread(mask << 8);
+        cast::<[u8; 16], _>(from_fn(|index| whole[index].wrapping_sub(without_ones[index])))
+    });
     [lower, upper]
 });
 
