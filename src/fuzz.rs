@@ -12,7 +12,7 @@ use crate::codec::{combine, decode, encode, is_as_written_here};
 use crate::formats::{
     Checkpoint, Forecast, ReadError, Region, Scratch, Upload, UploadedFile, read_values, storages_alone,
 };
-use crate::normalize::{Flattened, Naming, open, select};
+use crate::normalize::{Flattened, Naming, Wanted, open, select};
 use crate::records::Digest;
 use crate::tensor::{Dtype, Value};
 
@@ -24,7 +24,7 @@ pub fn read(files: &[(&str, &[u8])]) -> Result<Checkpoint, ReadError> {
     let upload = Upload { files: files.iter().map(spool).collect::<std::io::Result<_>>()? };
     assert!(forecast_of(files[0].1)?.is_sorted_by(|a, b| a.end <= b.start));
     storages_alone(&upload.files[0].region, &scratch()?);
-    let checkpoint = open(&upload, Some(files[0].0), &scratch()?)?.checkpoint;
+    let checkpoint = open(&upload, Wanted::File(files[0].0), &scratch()?)?.checkpoint;
     let flat = Flattened::of(&checkpoint.root).unwrap_or_default();
     for (_, value) in flat.leaves.iter().take(64) {
         assert!(!matches!(value, Value::Shard(_)), "every shard is joined or refused");

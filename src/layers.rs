@@ -32,7 +32,7 @@ const OWNED: [(&str, &[&str]); 9] = [
     ("ObjectKey", &["catalog", "chunks"]),
     ("_lease(", &["catalog", "chunks"]),
     ("axum", &["server"]),
-    ("reqwest", &["client", "cli"]),
+    ("reqwest", &["server", "client", "cli"]),
     ("SystemTime::now", &["catalog"]),
     ("Time::now", &["catalog", "chunks", "registry", "jobs", "server"]),
 ];

@@ -4,7 +4,7 @@ use sqlx::FromRow;
 
 use super::sql::{Sql, sql};
 use super::{Conn, Result};
-use crate::records::{Digest, DraftId, DraftKey, HolderId, ModelName, Time};
+use crate::records::{Digest, DraftId, DraftKey, FileInfo, HolderId, ModelName, Time};
 
 #[derive(FromRow)]
 pub struct DraftRow {
@@ -25,6 +25,12 @@ pub struct DraftFile {
     pub sha256: Digest,
     /// Until the draft is published.
     pub holder: Option<HolderId>,
+}
+
+impl From<DraftFile> for FileInfo {
+    fn from(DraftFile { name, size, sha256, .. }: DraftFile) -> Self {
+        Self { name, size, sha256 }
+    }
 }
 
 impl Conn {
@@ -90,13 +96,18 @@ impl Conn {
         file: &DraftFile,
         chunks: &[Digest],
     ) -> Result<Option<HolderId>> {
-        let delete = "DELETE FROM draft_files WHERE draft_id = ? AND name = ? RETURNING holder_id";
-        let replaced: Option<Option<HolderId>> = self.optional_value(sql!(delete, draft, file.name.as_str())).await?;
+        let replaced = self.delete_draft_file(draft, &file.name).await?;
         let insert =
             "INSERT INTO draft_files (draft_id, name, size, sha256, holder_id, chunks) VALUES (?, ?, ?, ?, ?, ?)";
         let joined = Vec::from_iter(chunks.iter().flat_map(|hash| hash.0));
         self.run(sql!(insert, draft, file.name.as_str(), file.size, file.sha256, file.holder, joined)).await?;
-        Ok(replaced.flatten())
+        Ok(replaced)
+    }
+
+    /// Returns its holder.
+    pub async fn delete_draft_file(&mut self, draft: DraftId, name: &str) -> Result<Option<HolderId>> {
+        let delete = "DELETE FROM draft_files WHERE draft_id = ? AND name = ? RETURNING holder_id";
+        Ok(self.optional_value::<Option<HolderId>>(sql!(delete, draft, name)).await?.flatten())
     }
 
     pub async fn mark_draft_published(&mut self, draft: DraftId, source: HolderId) -> Result<()> {

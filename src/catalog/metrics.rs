@@ -65,6 +65,23 @@ impl Conn {
         self.mark_version(version).await
     }
 
+    /// Gives a new version another's tags, metrics and log.
+    pub async fn copy_labels(&mut self, from: VersionId, to: VersionId) -> Result<()> {
+        for copy in [
+            "INSERT INTO tags (version_id, name, value) SELECT ?, name, value FROM tags WHERE version_id = ?",
+            "INSERT INTO metrics (version_id, name, value, was_set)
+                SELECT ?, name, value, was_set FROM metrics WHERE version_id = ?",
+            "INSERT INTO metric_records (version_id, page, name, step, rank, value, count)
+                SELECT ?, page, name, step, rank, value, count FROM metric_records WHERE version_id = ? ORDER BY id",
+        ] {
+            self.run(sql!(copy, to, from)).await?;
+        }
+        for page in self.column(sql!("SELECT DISTINCT page FROM metric_records WHERE version_id = ?", to)).await? {
+            self.mark_log_page(to, page).await?;
+        }
+        Ok(())
+    }
+
     /// No two of the records may have the same name, step and rank. One that replaces another stays on that one's page.
     pub async fn add_records(&mut self, version: VersionId, records: &[Record]) -> Result<()> {
         let last = "SELECT COALESCE(MAX(page), 0) FROM metric_records WHERE version_id = ?";

@@ -7,7 +7,7 @@ use sqlx::FromRow;
 use super::columns::{from_row, json};
 use super::sql::{BATCH, sql};
 use super::{Conn, Result};
-use crate::records::{Filter, Model, ModelId, ModelName, ModelSettings, Time, Topic, Totals};
+use crate::records::{DraftKey, Filter, Model, ModelId, ModelName, ModelSettings, Time, Topic, Totals};
 
 /// A model whose lock a transaction has, with that transaction's place in the model's order of requests.
 #[derive(Clone, Copy, FromRow)]
@@ -69,6 +69,14 @@ impl Conn {
         self.optional_value(sql!("SELECT id FROM models WHERE name = ? AND deleted = 0", name)).await
     }
 
+    /// Whether a model here has, or once had, this name or its owner, in any case.
+    pub async fn claims_name(&mut self, name: &ModelName) -> Result<bool> {
+        let owner = format!("{}/", name.owner().unwrap_or_default().to_lowercase());
+        let select = "SELECT EXISTS (SELECT 1 FROM models WHERE name = ?) OR EXISTS (
+            SELECT 1 FROM models WHERE lower(name) = ? OR lower(substr(name, 1, CAST(? AS INTEGER))) = ?)";
+        self.value(sql!(select, name, name.as_str().to_lowercase().as_str(), owner.len() as u64, owner.as_str())).await
+    }
+
     /// Locks a model until the transaction ends.
     pub async fn lock_model(&mut self, name: &ModelName) -> Result<Option<Locked>> {
         self.optional(sql!(
@@ -113,6 +121,8 @@ impl Conn {
             WHERE m.id = ?";
         self.mark_unrecorded(sql!(topics, model, model, model)).await?;
         self.mark_deleted(|| sql!("model_id = ?", model)).await?;
+        let waiting = "DELETE FROM drafts WHERE key = ? AND model = (SELECT name FROM models WHERE id = ?)";
+        self.run(sql!(waiting, &DraftKey::waiting(), model)).await?;
         for statement in [
             "DELETE FROM versions WHERE model_id = ?",
             "DELETE FROM alias_moves WHERE model_id = ?",

@@ -69,10 +69,11 @@ struct Common {
     remote: Remote,
 }
 
-/// The version that an argument names, unless it is a file's path.
+/// The version that an argument names, unless it is a path. One that is mistyped in a folder that exists is a path too.
 fn version_of(argument: &Path) -> Option<VersionRef> {
     let text = argument.to_str().filter(|_| !argument.exists())?;
-    text.parse().ok().filter(|_| text.contains('@') || files::format_of(argument).is_none())
+    let is_path = files::format_of(argument).is_some() || argument.parent().is_some_and(Path::is_dir);
+    text.parse().ok().filter(|_| text.contains('@') || !is_path)
 }
 
 /// The versions that some arguments name, unless they are all paths.

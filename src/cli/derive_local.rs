@@ -58,6 +58,10 @@ impl Sources {
         let parsed = Parsed::of(upload.clone(), Reading { key, ..Reading::default() }, std::env::temp_dir()).await?;
         self.storages.insert(index, parsed.storages.clone());
         let Inspection { manifest, summary, .. } = parsed.scan(Scope::Weights).await?;
+        if !summary.components.is_empty() {
+            let detail = format!("{} has several components; give the folder of one", path.display());
+            bail!(Error::from(ConvertError::refused("several_components", detail)));
+        }
         let manifest = Arc::new(manifest);
         let checkpoint =
             manifest.files.iter().find(|file| !file.side).map(|file| file.name.clone()).unwrap_or_default();

@@ -93,11 +93,12 @@ pub fn versions(versions: Vec<Version>) -> String {
 }
 
 pub fn inspection(inspection: &Inspection, tensors: Vec<TensorInfo>) -> String {
-    let Summary { format, files, weights: found, normalization, provenance, .. } = &inspection.summary;
+    let Summary { format, files, weights: found, normalization, provenance, components, .. } = &inspection.summary;
     let facts = [
         ("format", format.clone()),
         ("framework", provenance.framework.clone().unwrap_or_default()),
         ("files", listed(files.iter().map(|file| format!("{} ({})", file.name, ByteSize(file.size))))),
+        ("components", listed(components)),
         ("key", found.key.clone().unwrap_or_default()),
         ("weights", weights(found)),
         ("digest", found.digest.to_string()),

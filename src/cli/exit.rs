@@ -34,7 +34,7 @@ fn exit_code(failure: &Failure) -> u8 {
 }
 
 /// What the server would refuse is refused here with the same code. A fault of the machine shows its cause.
-fn failure(error: anyhow::Error) -> Failure {
+pub fn failure(error: anyhow::Error) -> Failure {
     let refusal = error.downcast::<Error>().or_else(|error| error.downcast::<ManifestError>().map(Error::from));
     let error = match refusal {
         Ok(error) => error,
@@ -53,8 +53,8 @@ fn failure(error: anyhow::Error) -> Failure {
 pub fn report(error: anyhow::Error, as_json: bool) -> ExitCode {
     let failure = failure(error);
     progress::note(&format!("error: {failure}"));
-    if failure.status == Some(401) {
-        progress::note("hint: this command takes its token from --token or STATEHOUSE_TOKEN");
+    if let Some(hint) = &failure.hint {
+        progress::note(&format!("hint: {hint}"));
     }
     if as_json {
         output::json(&json!(failure)).ok();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::Url;
 
-use crate::client::{Client, add_labels};
+use crate::client::{Client, Peer, add_labels};
 use crate::records::Label;
 
 #[derive(clap::Args)]
@@ -29,7 +29,13 @@ pub struct Remote {
 
 impl Remote {
     pub fn client(&self) -> Result<Client> {
-        Client::new(self.url.clone(), self.token.as_deref(), self.retries, self.stall_timeout)
+        let peer = Peer { kind: "a registry", address: "--url", token: "--token or STATEHOUSE_TOKEN" };
+        self.client_of(self.url.clone(), peer, self.token.as_deref())
+    }
+
+    /// Of another server, with the same patience.
+    pub fn client_of(&self, url: Url, peer: Peer, token: Option<&str>) -> Result<Client> {
+        Client::new(url, peer, token, self.retries, self.stall_timeout)
     }
 }
 
@@ -67,7 +73,7 @@ impl Labelling {
     }
 }
 
-fn address(text: &str) -> Result<Url, String> {
+pub fn address(text: &str) -> Result<Url, String> {
     let url = if text.contains("://") { text.parse() } else { format!("http://{text}").parse::<Url>() };
     Some(url.map_err(|error| error.to_string())?)
         .filter(|url| matches!(url.scheme(), "http" | "https"))

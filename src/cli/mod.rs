@@ -3,11 +3,13 @@
 mod admin;
 mod browse;
 mod check_device;
+mod copy;
 mod derive;
 mod derive_local;
 mod describe;
 mod exit;
 mod flags;
+mod import;
 mod offline;
 mod output;
 mod pull;
@@ -61,6 +63,11 @@ enum Command {
     Push(Box<push::Push>),
     /// Download a version, and verify it
     Pull(pull::Pull),
+    /// Copy a version to another registry, with its cast, metrics, tags and aliases
+    Copy(copy::CopyVersion),
+    /// Bring a model from another kind of registry
+    #[command(subcommand)]
+    Import(import::Import),
     /// Compare two versions
     Diff(browse::Diff),
     /// List the models, or one model's versions
@@ -145,6 +152,8 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Worker(work) => work.run().await?,
         Command::Push(push) => push.run(cli.json).await?,
         Command::Pull(pull) => pull.run(cli.json).await?,
+        Command::Copy(copy) => copy.run(cli.json).await?,
+        Command::Import(import::Import::Mlflow(import)) => import.run(cli.json).await?,
         Command::Diff(diff) => diff.run(cli.json).await?,
         Command::Ls(ls) => ls.run(cli.json).await?,
         Command::Inspect(inspect) => inspect.run(cli.json).await?,

@@ -78,14 +78,17 @@ pub struct Convert {
     /// The file to write. Its extension gives the format, unless --format does
     #[arg(value_name = "OUT")]
     output: PathBuf,
+    /// The file format [default: by the output's extension]
+    #[arg(long, env = "STATEHOUSE_FORMAT")]
+    format: Option<Format>,
     #[command(flatten)]
     download: Download,
 }
 
 impl Convert {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let Self { input, output: path, mut download } = self;
-        download.format = match download.format.or(files::format_of(&path)) {
+        let Self { input, output: path, format, mut download } = self;
+        download.format = match format.or(files::format_of(&path)) {
             Some(Format::Original) => bail!(Failure::usage("the input is the original; choose safetensors, pt or npz")),
             None => bail!(Failure::usage("end the output's name in .safetensors, .pt or .npz, or pass --format")),
             format => format,

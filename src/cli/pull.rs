@@ -1,5 +1,7 @@
 //! `pull`: downloads one version and verifies it, or keeps a file at an alias's version.
 
+use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,16 +12,30 @@ use serde_json::json;
 use super::flags::{Remote, Saving, duration};
 use super::output;
 use crate::client::base::{self, Base};
+use crate::client::hub::Snapshot;
 use crate::client::partial::Taken;
 use crate::client::pull::{Pulled, Puller};
 use crate::client::{Client, Failure, files, progress};
 use crate::formats::UploadedFile;
+use crate::formats::write::Format;
 use crate::manifest::{Download, Reading};
-use crate::records::{Reference, Version, VersionRef, check_file_name};
+use crate::records::{Reference, Version, VersionRef, check_file_name, quoted, split_path};
 use crate::registry::{Error, ExportError};
+use crate::server::is_weights_name;
 
 /// How many intervals --follow waits after a fault.
 const AFTER_FAULT: u32 = 10;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum PullFormat {
+    Safetensors,
+    Pt,
+    Npz,
+    /// The uploaded files, as they came
+    Original,
+    /// The folder that Hugging Face's libraries load: weights, configuration and other side files
+    Hf,
+}
 
 #[derive(clap::Args)]
 pub struct Pull {
@@ -29,6 +45,9 @@ pub struct Pull {
     /// The file to write, whose extension is the default format; or a folder to write into
     #[arg(short, long, env = "STATEHOUSE_OUTPUT", value_name = "PATH", default_value = ".")]
     output: PathBuf,
+    /// The format; safetensors by default
+    #[arg(long, env = "STATEHOUSE_FORMAT")]
+    format: Option<PullFormat>,
     #[command(flatten)]
     download: Download,
     /// Another group of the checkpoint, such as `ema` or `optimizer.state`
@@ -49,6 +68,17 @@ pub struct Pull {
 impl Pull {
     pub async fn run(mut self, as_json: bool) -> Result<()> {
         self.download.key = self.key.take();
+        if self.format == Some(PullFormat::Hf) {
+            let detail = "--format hf is the version's folder as it is, so it takes no flag that changes the weights";
+            ensure!(json!(self.download) == json!(Download::default()), Failure::usage(detail));
+        }
+        self.download.format = match self.format {
+            Some(PullFormat::Safetensors) => Some(Format::Safetensors),
+            Some(PullFormat::Pt) => Some(Format::Pt),
+            Some(PullFormat::Npz) => Some(Format::Npz),
+            Some(PullFormat::Original) => Some(Format::Original),
+            Some(PullFormat::Hf) | None => None,
+        };
         let client = self.remote.client()?;
         if !self.download.is_original()? && !self.is_folder() {
             self.download.format = self.download.format.or(files::format_of(&self.output));
@@ -60,7 +90,9 @@ impl Pull {
     }
 
     fn is_folder(&self) -> bool {
-        self.output.is_dir() || self.output.as_os_str().as_encoded_bytes().ends_with(b"/")
+        self.format == Some(PullFormat::Hf)
+            || self.output.is_dir()
+            || self.output.as_os_str().as_encoded_bytes().ends_with(b"/")
     }
 
     async fn look_up(&self, client: &Client) -> Result<Version> {
@@ -122,7 +154,15 @@ impl Pull {
             Base::new(files, &Vec::from_iter(targets.iter().map(|(name, _)| *name)), Reading::default()).await
         };
         let mut pulled = Vec::new();
-        if self.download.is_original()? {
+        if self.format == Some(PullFormat::Hf) {
+            let snapshot = Snapshot::of(client, version).await?;
+            self.refuse_strays(&snapshot.paths)?;
+            let targets = Vec::from_iter(snapshot.paths.iter().map(|name| (name.as_str(), self.output.join(name))));
+            let mut base = base(&targets).await;
+            for (name, path) in targets {
+                pulled.push(puller.served(&snapshot, name, path, base.take(Some(name)).await).await?);
+            }
+        } else if self.download.is_original()? {
             let targets = self.original_paths(version)?;
             let mut base = base(&targets).await;
             let is_lone = targets.len() == 1;
@@ -131,12 +171,32 @@ impl Pull {
             }
         } else {
             let extension = self.download.format.unwrap_or_default().extension();
-            let name = format!("{}-v{}.{extension}", version.model, version.version);
+            let name = format!("{}-v{}.{extension}", version.model.file_stem(), version.version);
             let path = if self.is_folder() { self.output.join(&name) } else { self.output.clone() };
             let held = base(&[(&name, path.clone())]).await.take(None).await;
             pulled.push(puller.weights(&self.download, path, held).await?);
         }
         Ok(report(version, pulled, client.transferred() - before, as_json)?)
+    }
+
+    /// A library would load an earlier version's weights, or its adapter, instead of or on top of these.
+    fn refuse_strays(&self, paths: &[String]) -> Result<()> {
+        let folders =
+            BTreeSet::from_iter(paths.iter().filter(|path| is_weights_name(path)).map(|path| split_path(path).0));
+        let mut strays = Vec::new();
+        for folder in folders {
+            for entry in fs::read_dir(self.output.join(folder)).into_iter().flatten() {
+                strays.push(format!("{folder}{}", entry?.file_name().to_string_lossy()));
+            }
+        }
+        strays.retain(|path| is_weights_name(path) && !paths.contains(path));
+        let detail = format!(
+            "{} has other weights, which a library might load instead: {}; remove them, or pull into another folder",
+            self.output.display(),
+            quoted(&strays)
+        );
+        ensure!(strays.is_empty(), Failure::usage(detail));
+        Ok(())
     }
 
     /// Each file's name, and where it goes.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use reqwest::Url;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::flags::{duration, size};
+use super::flags::{address, duration, size};
 use super::storage::{Storage, default_memory};
 use crate::chunks::Collection;
 use crate::convert::{Backend, BackendChoice, DeviceChoice};
@@ -17,6 +18,7 @@ use crate::cpu;
 use crate::jobs;
 use crate::memory::Memory;
 use crate::registry::{Registry, Runner, Spool};
+use crate::server::Upstream;
 use crate::server::api::AppState;
 use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
@@ -70,6 +72,9 @@ pub struct Serve {
     /// Weights larger than this are served under /hf as shards of about this size
     #[arg(long, env = "STATEHOUSE_HF_SHARD_SIZE", default_value = "40GB", value_parser = size)]
     hf_shard_size: u64,
+    /// Another hub, from which /hf reads the names that are not this registry's
+    #[arg(long, env = "STATEHOUSE_HF_UPSTREAM", value_name = "URL", value_parser = address, hide_env_values = true)]
+    hf_upstream: Option<Url>,
     #[command(flatten)]
     worker: Work,
 }
@@ -119,6 +124,7 @@ impl Serve {
             "{} is reachable from other machines: pass --auth, or --allow-unauthenticated to let anyone in",
             self.listen
         );
+        let upstream = self.hf_upstream.map(|url| Upstream::new(url, self.stall_timeout)).transpose()?;
         let memory = self.worker.memory()?;
         let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
         let listener = Listener::bind(&addresses).await.with_context(cannot_listen)?;
@@ -153,6 +159,7 @@ impl Serve {
             trash_grace: self.gc_grace,
             upload_expiry: self.upload_expiry,
             shard_size: self.hf_shard_size,
+            upstream,
             tasks: tasks.clone(),
             telemetry: Telemetry::new()?,
         }));

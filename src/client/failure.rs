@@ -10,13 +10,18 @@ use serde_json::{Map, Value};
 pub struct Failure {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// The aliases are MLflow's words.
+    #[serde(alias = "error_code")]
     pub code: String,
+    #[serde(alias = "message")]
     pub detail: String,
     /// The rest of a server's problem, such as a gate's `checks`.
     #[serde(flatten)]
     more: Box<Map<String, Value>>,
     #[serde(skip)]
     pub retry_after: Option<Duration>,
+    #[serde(skip)]
+    pub hint: Option<String>,
 }
 
 impl Failure {
@@ -31,6 +36,11 @@ impl Failure {
 
     pub fn with_status(self, status: u16) -> Self {
         Self { status: Some(status), ..self }
+    }
+
+    /// Says first what has been done.
+    pub fn after(self, done: &str) -> Self {
+        Self { detail: format!("{done}, but {}", self.detail), ..self }
     }
 
     pub fn usage(detail: impl Into<String>) -> Self {

@@ -4,6 +4,9 @@ pub mod base;
 pub mod draft;
 mod failure;
 pub mod files;
+pub mod hub;
+pub mod mlflow;
+pub mod model;
 pub mod packer;
 pub mod partial;
 pub mod progress;
@@ -23,7 +26,7 @@ pub use failure::Failure;
 use futures_util::stream::{BoxStream, StreamExt};
 use indicatif::ProgressBar;
 use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -43,10 +46,19 @@ struct Info {
     transfers: Vec<String>,
 }
 
+/// What a client talks to, and where the user gave its address and its token.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub kind: &'static str,
+    pub address: &'static str,
+    pub token: &'static str,
+}
+
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     url: Url,
+    peer: Peer,
     /// How many times in a row to try again without getting further.
     retries: u32,
     stall_timeout: Duration,
@@ -54,7 +66,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(url: Url, token: Option<&str>, retries: u32, stall_timeout: Duration) -> Result<Self> {
+    pub fn new(url: Url, peer: Peer, token: Option<&str>, retries: u32, stall_timeout: Duration) -> Result<Self> {
         let mut headers = HeaderMap::new();
         if let Some(token) = token.map(str::trim).filter(|token| !token.is_empty()) {
             let mut value = HeaderValue::try_from(format!("Bearer {token}"))
@@ -72,7 +84,7 @@ impl Client {
             // Loading the system's certificates fails in an image that has none.
             http = http.tls_certs_only([]);
         }
-        Ok(Self { http: http.build()?, url, retries, stall_timeout, transferred: Arc::default() })
+        Ok(Self { http: http.build()?, url, peer, retries, stall_timeout, transferred: Arc::default() })
     }
 
     /// The bytes of all bodies so far, in both directions.
@@ -104,8 +116,12 @@ impl Client {
 
     /// The address of `/v1/SEGMENTS…`.
     pub fn url(&self, segments: &[&str]) -> Url {
+        self.address(["v1"].iter().chain(segments).copied())
+    }
+
+    fn address<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
         let mut url = self.url.clone();
-        url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().push("v1").extend(segments);
+        url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(segments);
         url
     }
 
@@ -118,7 +134,8 @@ impl Client {
     }
 
     pub fn unexpected(&self, what: impl Display) -> Failure {
-        self.failure("unexpected_answer", format_args!("did not answer as a registry does ({what}); check --url"))
+        let Peer { kind, address, .. } = self.peer;
+        self.failure("unexpected_answer", format_args!("did not answer as {kind} does ({what}); check {address}"))
     }
 
     pub fn broken(&self, error: reqwest::Error) -> Failure {
@@ -141,6 +158,9 @@ impl Client {
             413 | 414 => self.failure("too_large", format_args!("answered {status}; raise the limit of its proxy")),
             _ => self.unexpected(format_args!("{status}{moved}")),
         });
+        if status == StatusCode::UNAUTHORIZED {
+            failure.hint = Some(format!("this command takes its token from {}", self.peer.token));
+        }
         failure.status = Some(status.as_u16());
         failure.retry_after = retry_after;
         Err(failure)

@@ -4,7 +4,7 @@
 //! tally. After a check that fails, the bytes come plain. A file that did not come as one unbroken stream of packets is
 //! checked whole, against the SHA-256 that the server states.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -17,6 +17,7 @@ use reqwest::{Method, Response, StatusCode, Url};
 use serde::Deserialize;
 
 use super::base::Held;
+use super::hub::Snapshot;
 use super::partial::Partial;
 use super::unpack::{self, Batches};
 use super::{Client, Failure, files, header, number, progress};
@@ -66,14 +67,26 @@ impl Puller<'_> {
         url.set_query(Some(&serde_html_form::to_string(download)?));
         let mut checksum = self.route(&["download", "sha256"]);
         checksum.set_query(url.query());
-        let mut partial = Partial::open(files::destination(&path)?)?;
-        if self.wants_sha256 {
-            partial.hash()?;
-        }
+        let partial = self.partial(&path)?;
         // The server may have to read everything for it, so it has no time limit.
         let ask = async || client.read::<Checksum>(client.send(client.request(Method::GET, &checksum)).await?).await;
         let pulled = self.fetch(url, partial, held, async |bar| Ok(client.retrying(bar, &ask).await?.sha256)).await?;
         Ok(Pulled { path, size: pulled.size(), sha256: pulled.sha256() })
+    }
+
+    /// One of a version's files, as `/hf` serves it.
+    pub async fn served(&self, snapshot: &Snapshot<'_>, name: &str, path: PathBuf, held: Held) -> Result<Pulled> {
+        let stated = async |bar: &ProgressBar| Ok(snapshot.info(name, bar).await?.sha256);
+        let pulled = self.fetch(snapshot.url(name), self.partial(&path)?, held, stated).await?;
+        Ok(Pulled { path, size: pulled.size(), sha256: pulled.sha256() })
+    }
+
+    fn partial(&self, path: &Path) -> Result<Partial> {
+        let mut partial = Partial::open(files::destination(path)?)?;
+        if self.wants_sha256 {
+            partial.hash()?;
+        }
+        Ok(partial)
     }
 
     async fn fetch(

@@ -75,7 +75,7 @@ fn read_zip(file: &Region, reading: &mut Reading) -> Result<Value> {
     let archive = Archive::open(file, reading.scratch)?;
     check_end(&file.after(archive.end), reading)?;
     if let Some(foreign) = Foreign::of_zip(&archive) {
-        return Err(ReadError::Foreign(foreign));
+        return torch::read_export(&archive, reading)?.ok_or(ReadError::Foreign(foreign));
     }
     if let Some(folder) = torch::folder(&archive) {
         check_other_entries(&archive, |name| torch::is_record(name, &folder), reading)?;

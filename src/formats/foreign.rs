@@ -31,7 +31,7 @@ static ORBAX: Foreign = model(
     "convert its folder with `pickle.dump(orbax.checkpoint.StandardCheckpointer().restore(folder), open('model.pkl', 'wb'))`, and publish that",
 );
 static PT2: Foreign = archive(
-    "a `.pt2` archive of `torch.export`",
+    "a `.pt2` archive of `torch.export` that is from before PyTorch 2.9, or is not one program with plain tensors",
     "save its weights with `torch.save(torch.export.load(path).state_dict, 'model.pt')`",
 );
 static NEMO: Foreign = archive(

@@ -37,7 +37,7 @@ pub use distributed::is_rank_file;
 pub use error::ReadError;
 pub use forecast::{FORECAST_BYTES, Forecast, Recent};
 pub use foreign::Foreign;
-pub use json::{python_json, quote_non_finite};
+pub use json::{python_json, quote_non_finite, rewrite_python_json};
 pub use reading::{Checkpoint, Storage, read_values, sibling};
 pub use region::{Region, Scratch};
 pub use upload::{Save, Upload, UploadedFile};

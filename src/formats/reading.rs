@@ -38,6 +38,8 @@ impl Storage {
 pub struct Checkpoint {
     /// The name of the file, or of the index of its shards.
     pub name: String,
+    /// If it joins several models: the name of each, as above.
+    pub components: Vec<String>,
     pub format: String,
     pub root: Value,
     pub marks: Marks,

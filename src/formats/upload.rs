@@ -7,7 +7,7 @@ use super::distributed::{self, Set, Writer};
 use super::error::{ReadError, Result};
 use super::reading::Reading;
 use super::shards::{self, Numbered};
-use super::{Checkpoint, Region, Scratch, parts, tensorflow};
+use super::{Checkpoint, Region, Scratch, Storage, parts, tensorflow, torch};
 use crate::records::{Digest, FileInfo};
 
 /// Only its name can say that a file in an unknown format holds weights.
@@ -61,9 +61,10 @@ impl Save {
         self.container == Some(Container::ShardIndex)
     }
 
-    /// Whether it is in a format that is mostly made from a checkpoint, and kept beside that.
-    pub fn is_export(&self) -> bool {
+    /// Whether it is in a format that is mostly made from a checkpoint, and kept beside that. `read` is what it gave.
+    pub fn is_export(&self, read: Option<&Checkpoint>) -> bool {
         self.container == Some(Container::Gguf)
+            || read.is_some_and(|checkpoint| checkpoint.format == torch::EXPORT_FORMAT)
     }
 
     /// Whether its tensors lie in its files as they are, so that those can be cut along them.
@@ -163,17 +164,23 @@ impl Upload {
 
     /// Reads a save, unless it is only a part of a model.
     pub fn read(&self, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+        self.read_after(Vec::new(), save, scratch)
+    }
+
+    /// The same, numbering its storages after those of other saves.
+    pub fn read_after(&self, storages: Vec<Storage>, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+        let mut reading = Reading::new(self.name(save), &self.files, scratch);
+        reading.found.storages = storages;
         if let Some(writer) = save.writer {
-            let mut reading = Reading::new(self.name(save), &self.files, scratch);
             reading.found.files.extend(&save.files);
             let root = writer.read(&mut reading)?;
             return reading.into_checkpoint(root);
         }
         let named = |error: ReadError| if self.files.len() > 1 { error.in_file(self.name(save)) } else { error };
-        self.read_unnamed(save, scratch).map_err(named)
+        self.read_unnamed(save, reading).map_err(named)
     }
 
-    fn read_unnamed(&self, save: &Save, scratch: &Scratch) -> Result<Checkpoint> {
+    fn read_unnamed(&self, save: &Save, mut reading: Reading) -> Result<Checkpoint> {
         let UploadedFile { name, region, .. } = &self.files[save.files[0]];
         if let Some(index) = tensorflow::index_of(name) {
             return Err(ReadError::MissingFile { index: name.clone(), missing: vec![index] });
@@ -185,7 +192,6 @@ impl Upload {
         if save.container.is_some() {
             parts::check_name(name, &self.files)?;
         }
-        let mut reading = Reading::new(name, &self.files, scratch);
         reading.found.files.insert(save.files[0]);
         let container = Container::detect(region)?;
         let root = match Numbered::of(name).filter(|_| !save.is_shard_index()) {

@@ -114,33 +114,39 @@ impl Selected {
 
     /// Splits the tensors, in order, into downloads of about `size` bytes at most.
     pub fn shards(&self, size: u64) -> Vec<Self> {
-        let mut shards = Vec::<Self>::new();
+        let mut shards = Vec::<Vec<(&str, usize)>>::new();
         let mut filled = 0;
-        let mut indices = HashMap::new();
         for (name, index) in &self.contents.names {
-            let tensor = &self.contents.tensors[*index];
-            if shards.is_empty() || filled + tensor.len > size {
-                let contents = Contents { metadata: self.contents.metadata.clone(), ..Contents::default() };
-                shards.push(Self {
-                    manifest: self.manifest.clone(),
-                    format: self.format,
-                    contents,
-                    sources: Vec::new(),
-                    warnings: Vec::new(),
-                });
+            let len = self.contents.tensors[*index].len;
+            if shards.is_empty() || filled + len > size {
+                shards.push(Vec::new());
                 filled = 0;
-                indices.clear();
             }
-            let shard = shards.last_mut().expect("one was just added");
-            let local = *indices.entry(*index).or_insert_with(|| {
-                shard.contents.tensors.push(tensor.clone());
-                shard.sources.push(self.sources[*index]);
-                shard.sources.len() - 1
-            });
-            shard.contents.names.push((name.clone(), local));
-            filled += tensor.len;
+            shards.last_mut().expect("one was just added").push((name, *index));
+            filled += len;
         }
-        shards
+        shards.into_iter().map(|names| self.part(names)).collect()
+    }
+
+    /// The tensors to which `rename` gives a name.
+    pub fn renamed(&self, rename: impl Fn(&str) -> Option<&str>) -> Self {
+        self.part(self.contents.names.iter().filter_map(|(name, index)| Some((rename(name)?, *index))))
+    }
+
+    /// Some of the tensors, each as a name and an index in the contents.
+    fn part<'a>(&self, names: impl IntoIterator<Item = (&'a str, usize)>) -> Self {
+        let mut contents = Contents { metadata: self.contents.metadata.clone(), ..Contents::default() };
+        let mut sources = Vec::new();
+        let mut indices = HashMap::new();
+        for (name, index) in names {
+            let local = *indices.entry(index).or_insert_with(|| {
+                contents.tensors.push(self.contents.tensors[index].clone());
+                sources.push(self.sources[index]);
+                sources.len() - 1
+            });
+            contents.names.push((name.into(), local));
+        }
+        Self { manifest: self.manifest.clone(), format: self.format, contents, sources, warnings: Vec::new() }
     }
 }
 

@@ -2,6 +2,7 @@
 //! freezes every choice made at publish, so better heuristics never change an old version.
 
 mod bases;
+mod choices;
 mod config;
 mod converter;
 mod cut;
@@ -17,17 +18,19 @@ mod scan;
 mod scores;
 mod weights;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 pub use bases::Bases;
+pub use choices::Choices;
+pub use config::{ADAPTER_CONFIG, CONFIG, LARGEST_CONFIG, StatedBase, set_base, set_dtype};
 pub use converter::{Batches, Converter, NewBlock, Origin, Part, ReadValues, SideFiles, Span};
 pub use cut::Spooled;
 pub use error::ManifestError;
 use error::Result;
 pub use export::{Output, Plan, Selected};
 pub use forecast::{ChunkForecast, ForecastChunk};
-pub use inspect::{Inspection, Parsed};
+pub use inspect::{Inspection, Parsed, find_models};
 pub use local::{LocalChunk, cut_local};
 pub use options::{Casting, Download, NameFilter, Reading, Ties, flag};
 pub use pages::{Index, PageError, Pages, Root, Subset};
@@ -147,6 +150,28 @@ impl Manifest {
             }
             self.files.push(file);
         }
+    }
+
+    /// Lets go of some files, and of the storages that only they needed.
+    pub fn remove_files(&mut self, is_removed: impl Fn(&File) -> bool) {
+        self.files.retain(|file| !is_removed(file));
+        let of_files = self.files.iter().flat_map(|file| &file.extents).map(|(storage, ..)| *storage);
+        let needed: HashSet<u32> = self.views().map(|view| view.storage).chain(of_files).collect();
+        self.storages.truncate(needed.iter().max().map_or(0, |last| *last as usize + 1));
+        for (_, storage) in (0..).zip(&mut self.storages).filter(|(id, _)| !needed.contains(id)) {
+            *storage = Storage::default();
+        }
+    }
+
+    /// Each of its spooled chunks, after its index in its storage and its hash.
+    pub fn identify(&self, chunks: Vec<Spooled>) -> impl Iterator<Item = (usize, Digest, Spooled)> {
+        let mut counts = vec![0; self.storages.len()];
+        chunks.into_iter().map(move |chunk| {
+            let storage = chunk.storage as usize;
+            let index = counts[storage];
+            counts[storage] += 1;
+            (index, self.storages[storage].chunks[index], chunk)
+        })
     }
 
     /// Roughly its size in memory.

@@ -6,7 +6,7 @@ use utoipa::IntoParams;
 use super::{ManifestError, Result, Subset};
 use crate::convert::{ConvertError, Globs, literal_start};
 use crate::formats::write::Format;
-use crate::normalize::Naming;
+use crate::normalize::{Naming, Wanted};
 use crate::records::{Overflow, Recipe, Target};
 
 /// A switch in a query, however the client's language spells it. Its name alone turns it on.
@@ -43,6 +43,14 @@ pub struct Reading {
 }
 
 impl Reading {
+    pub(super) fn wanted(&self) -> Wanted<'_> {
+        match (&self.weights, &self.key) {
+            (Some(name), _) => Wanted::File(name),
+            (None, Some(_)) => Wanted::Part,
+            (None, None) => Wanted::Model,
+        }
+    }
+
     pub fn naming(&self) -> Result<Naming> {
         if self.keep_names && (self.strip_inner || !self.strip.is_empty()) {
             return Err(ManifestError::Conflict(
@@ -126,7 +134,8 @@ pub enum Ties {
 #[into_params(parameter_in = Query)]
 pub struct Download {
     /// The file format; safetensors by default. `original` is a single-file upload as it came.
-    #[arg(long, env = "STATEHOUSE_FORMAT")]
+    // `pull` takes one more, so each command declares its own flag.
+    #[arg(skip)]
     #[param(inline)]
     pub format: Option<Format>,
     #[command(flatten)]

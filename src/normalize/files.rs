@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use super::components::{join, listed_folders};
 use super::state::training_state;
 use super::{Flattened, NormalizeError, as_group, select};
 use crate::formats::{Checkpoint, ReadError, Save, Scratch, Upload};
-use crate::records::{Warning, quoted, split_path};
+use crate::records::{FileInfo, Warning, quoted, split_path};
 use crate::tensor::{Group, Kind};
 
 /// In the order in which transformers, diffusers and peft look for them.
@@ -31,6 +32,14 @@ pub struct Opened {
     pub other_weights: BTreeSet<usize>,
 }
 
+pub struct ModelSave {
+    /// The first leads to the others.
+    pub files: Vec<FileInfo>,
+    /// Unless it cannot be read.
+    pub format: Option<String>,
+    pub is_export: bool,
+}
+
 struct Found<'a> {
     name: &'a str,
     save: &'a Save,
@@ -38,8 +47,18 @@ struct Found<'a> {
     holds_weights: bool,
 }
 
-/// `weights` names the checkpoint, if the publisher did.
-pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result<Opened, ReadError> {
+/// What the publisher has said of the checkpoint.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// The model, with all its components.
+    Model,
+    /// A key's part of one checkpoint.
+    Part,
+    File(&'a str),
+}
+
+pub fn open(upload: &Upload, wanted: Wanted, scratch: &Scratch) -> Result<Opened, ReadError> {
+    let weights = if let Wanted::File(name) = wanted { Some(name) } else { None };
     // `push` tries out its options on an empty upload, which has none of the files that they name.
     if upload.files.len() == 1 && upload.size() == 0 {
         return Err(ReadError::Empty);
@@ -59,8 +78,14 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
         let files = upload.files.iter().map(|file| file.name.clone()).collect();
         return Err(ReadError::NoSuchFile { name: name.into(), files });
     }
-    let mut found = saves.iter().map(|save| Found::read(upload, save, scratch)).collect::<Result<Vec<_>, _>>()?;
-    let chosen = if weights.is_some() || found.len() == 1 { 0 } else { choose(&found)? };
+    let mut found = Found::read_all(upload, &saves, saves.len() == 1, scratch)?;
+    let components = if matches!(wanted, Wanted::Model) { choose_components(upload, &found)? } else { Vec::new() };
+    if components.len() > 1 {
+        let checkpoint = join(upload, &components, scratch)?;
+        found.retain(|other| components.iter().all(|save| save.files != other.save.files));
+        return Ok(with_others(upload, checkpoint, false, found));
+    }
+    let chosen = if weights.is_some() || found.len() == 1 { 0 } else { choose(&Vec::from_iter(&found))? };
     let Found { save, outcome, .. } = found.remove(chosen);
     let mut checkpoint = outcome?;
     if save.is_superseded && weights.is_none() {
@@ -72,7 +97,42 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
         let message = format!("`{shard}` is one shard, so all that `{}` lists are published", checkpoint.name);
         checkpoint.warnings.push(Warning::new("whole_set", message));
     }
+    Ok(with_others(upload, checkpoint, save.is_distributed(), found))
+}
 
+/// Reads an upload as side files of a checkpoint that is elsewhere.
+pub fn open_beside(upload: &Upload, checkpoint: String, scratch: &Scratch) -> Result<Opened, ReadError> {
+    let saves = upload.saves(None)?;
+    let found = Found::read_all(upload, &saves, false, scratch)?;
+    Ok(with_others(upload, Checkpoint { name: checkpoint, ..Checkpoint::default() }, false, found))
+}
+
+/// The saves that could be published as a model, whole or not.
+pub fn models(upload: &Upload, scratch: &Scratch) -> Result<Vec<ModelSave>, ReadError> {
+    let saves = upload.saves(None)?;
+    let found = Found::read_all(upload, &saves, false, scratch)?;
+    let describe = |found: &Found| ModelSave {
+        files: found.save.files.iter().map(|&index| upload.files[index].info()).collect(),
+        is_export: found.is_export(),
+        format: found.outcome.as_ref().ok().map(|checkpoint| checkpoint.format.clone()),
+    };
+    Ok(found.iter().filter(|found| found.is_checkpoint() && found.is_model()).map(describe).collect())
+}
+
+/// The save in each of the folders that the upload's index lists, where that has weights.
+fn choose_components<'a>(upload: &Upload, found: &[Found<'a>]) -> Result<Vec<&'a Save>, ReadError> {
+    let mut components = Vec::new();
+    for folder in listed_folders(upload)? {
+        let inside = Vec::from_iter(found.iter().filter(|file| split_path(file.name).0 == folder && file.is_model()));
+        if inside.iter().any(|file| file.is_checkpoint()) {
+            components.push(inside[choose(&inside)?].save);
+        }
+    }
+    Ok(components)
+}
+
+/// Keeps what else was found beside a checkpoint, and warns of any weights in it.
+fn with_others(upload: &Upload, mut checkpoint: Checkpoint, is_distributed: bool, found: Vec<Found>) -> Opened {
     let mut other_weights = BTreeSet::new();
     let mut truncated = BTreeSet::new();
     let mut others = Vec::new();
@@ -92,26 +152,37 @@ pub fn open(upload: &Upload, weights: Option<&str>, scratch: &Scratch) -> Result
     }
     let names: Vec<&str> =
         other_weights.difference(&truncated).map(|&index| upload.files[index].name.as_str()).collect();
-    let and_its_ranks = if save.is_distributed() { " and its other ranks' files" } else { "" };
+    let and_its_ranks = if is_distributed { " and its other ranks' files" } else { "" };
+    let own =
+        if checkpoint.components.is_empty() { quoted([&checkpoint.name]) } else { quoted(&checkpoint.components) };
     for names in names.chunks(20) {
         let message = format!(
-            "the weights are those of `{}`{and_its_ranks} alone. Any in {} are stored only as files, which are not cast or compared by tensor; if another is the model, or is newer, name it with `weights=FILE`",
-            checkpoint.name,
+            "the weights are those of {own}{and_its_ranks} alone. Any in {} are stored only as files, which are not cast or compared by tensor; if another is the model, or is newer, name it with `weights=FILE`",
             quoted(names)
         );
         checkpoint.warnings.push(Warning::new("other_weights", message));
     }
-    Ok(Opened { checkpoint, others, other_weights })
+    Opened { checkpoint, others, other_weights }
 }
 
 impl<'a> Found<'a> {
-    fn read(upload: &'a Upload, save: &'a Save, scratch: &Scratch) -> Result<Self, ReadError> {
+    /// With `is_chosen`, there is no need to tell weights from training state.
+    fn read_all(
+        upload: &'a Upload,
+        saves: &'a [Save],
+        is_chosen: bool,
+        scratch: &Scratch,
+    ) -> Result<Vec<Self>, ReadError> {
+        saves.iter().map(|save| Self::read(upload, save, is_chosen, scratch)).collect()
+    }
+
+    fn read(upload: &'a Upload, save: &'a Save, is_chosen: bool, scratch: &Scratch) -> Result<Self, ReadError> {
         let outcome = match upload.read(save, scratch) {
             Err(error @ ReadError::Spool(_)) => return Err(error),
             outcome => outcome.map(|checkpoint| Checkpoint { root: as_group(checkpoint.root), ..checkpoint }),
         };
         let holds_weights = match &outcome {
-            Ok(checkpoint) => upload.files.len() == save.files.len() || holds_weights(checkpoint),
+            Ok(checkpoint) => is_chosen || holds_weights(checkpoint),
             Err(error) => save.may_hold_weights(upload.name(save), error),
         };
         Ok(Self { name: upload.name(save), save, outcome, holds_weights })
@@ -120,10 +191,18 @@ impl<'a> Found<'a> {
     /// A damaged checkpoint still counts as one, so that a healthy neighbour is never published in its place.
     fn is_checkpoint(&self) -> bool {
         match &self.outcome {
-            _ if usual_rank(self.name) < USUAL_NAMES.len() => true,
+            _ if is_usual_name(self.name) => true,
             Ok(checkpoint) => checkpoint.root.tensors() > 0,
             Err(error) => self.save.is_broken_checkpoint(error),
         }
+    }
+
+    fn is_export(&self) -> bool {
+        self.save.is_export(self.outcome.as_ref().ok())
+    }
+
+    fn is_model(&self) -> bool {
+        is_usual_name(self.name) || (self.holds_weights && !is_training_file(self.name))
     }
 
     fn is_whole(&self) -> bool {
@@ -140,6 +219,11 @@ fn holds_weights(checkpoint: &Checkpoint) -> bool {
     !checkpoint.unlisted.is_empty() || training_state(&file, &checkpoint.marks).contains(&false)
 }
 
+/// Whether libraries look for a model's weights under this name.
+pub fn is_usual_name(path: &str) -> bool {
+    USUAL_NAMES.contains(&split_path(path).1)
+}
+
 fn usual_rank(path: &str) -> usize {
     USUAL_NAMES.iter().position(|name| *name == split_path(path).1).unwrap_or(USUAL_NAMES.len())
 }
@@ -152,14 +236,11 @@ pub fn is_training_file(path: &str) -> bool {
 }
 
 /// The position of the checkpoint among saves that are sorted by [`usual_rank`].
-fn choose(found: &[Found]) -> Result<usize, ReadError> {
+fn choose(found: &[&Found]) -> Result<usize, ReadError> {
     let mut candidates: Vec<usize> = (0..found.len()).filter(|&index| found[index].is_checkpoint()).collect();
-    let is_model = |index: &usize| {
-        let Found { name, holds_weights, .. } = found[*index];
-        usual_rank(name) < USUAL_NAMES.len() || (holds_weights && !is_training_file(name))
-    };
+    let is_model = |index: &usize| found[*index].is_model();
     let is_current = |index: &usize| !found[*index].save.is_superseded;
-    let is_no_export = |index: &usize| !found[*index].save.is_export();
+    let is_no_export = |index: &usize| !found[*index].is_export();
     for is_better in [&is_no_export as &dyn Fn(&usize) -> bool, &is_model, &is_current] {
         if candidates.iter().any(is_better) {
             candidates.retain(is_better);
@@ -186,7 +267,7 @@ fn choose(found: &[Found]) -> Result<usize, ReadError> {
     };
     match (&candidates[..], &top[..], &sets[..]) {
         (&[only], ..) => Ok(only),
-        (_, &[first, ..], _) if usual_rank(found[first].name) < USUAL_NAMES.len() => {
+        (_, &[first, ..], _) if is_usual_name(found[first].name) => {
             let has_shards = found[first].save.files.len() > 1;
             Ok(if has_shards { first } else { single_file_or(first) })
         }

@@ -3,6 +3,7 @@
 //! Every tensor of an upload is served, or is training state by its structure, or is named in a warning.
 
 mod complete;
+mod components;
 mod files;
 mod layers;
 mod left_out;
@@ -16,7 +17,8 @@ mod wrappers;
 
 use std::sync::Arc;
 
-pub use files::{Opened, is_training_file, open};
+pub use components::{MODULE_INDEX, PIPELINE_INDEX};
+pub use files::{ModelSave, Opened, Wanted, is_training_file, is_usual_name, models, open, open_beside};
 pub use layers::norm_layers;
 pub use names::{Naming, Renamed};
 pub use quantized::{Quantized, quantized};
@@ -47,6 +49,10 @@ pub enum NormalizeError {
         "{0}, so the ranks hold no one model; if they are of one save, make them equal before saving, as `SyncBatchNorm` does"
     )]
     Disagreement(String),
+    #[error(
+        "the names of the component `{0}` cannot be told from the others'; publish it without `strip`, or name one component's file with `weights`"
+    )]
+    ComponentNames(String),
     #[error("the tensors' keys are over the limit of {MAX_NAME} bytes for one name, or of {} MiB for all", MAX_NAMES >> 20)]
     NamesTooLong,
 }
@@ -57,7 +63,7 @@ impl NormalizeError {
             Self::NoTensors => "no_tensors",
             Self::NoWeights(_) => "no_weights",
             Self::UnknownKey { .. } => "unknown_key",
-            Self::Collision { .. } => "name_collision",
+            Self::Collision { .. } | Self::ComponentNames(_) => "name_collision",
             Self::Incomplete { .. } => "incomplete_weights",
             Self::Disagreement(_) => "mismatched_ranks",
             Self::NamesTooLong => "limit_exceeded",

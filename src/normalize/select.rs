@@ -27,6 +27,7 @@ pub fn select(checkpoint: &Checkpoint, flat: &Flattened, key: Option<&str>) -> R
     let root = checkpoint.root.group().filter(|root| root.tensors > 0).ok_or(NormalizeError::NoTensors)?;
     let (key, members) = match key.or(checkpoint.weights_key.as_deref()) {
         Some(key) => (Some(key.to_owned()), members(paths.clone(), key)?),
+        None if !checkpoint.components.is_empty() => (None, paths.clone().cloned().enumerate().collect()),
         None => by_rules(root, &checkpoint.marks),
     };
     let chosen: Vec<&(Path, &Value)> = members.iter().map(|(index, _)| &flat.leaves[*index]).collect();

@@ -52,6 +52,9 @@ impl FromStr for Topic {
     }
 }
 
+/// What follows an owner in a record's name. No model's name has it, and no object store escapes it.
+const SLASH: &str = "!";
+
 /// The name of a record. Of those on one topic, a tombstone counts, or else the one with the highest revision.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordKey {
@@ -65,6 +68,7 @@ pub struct RecordKey {
 impl fmt::Display for RecordKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, topic, revision, is_tombstone } = self;
+        let model = model.as_str().replace('/', SLASH);
         write!(f, "{model}@{topic}@{revision}{}", if *is_tombstone { ".deleted" } else { "" })
     }
 }
@@ -79,7 +83,8 @@ impl FromStr for RecordKey {
             return Err(invalid());
         };
         let revision = revision.parse().map_err(|_| invalid())?;
-        Ok(Self { model: model.parse()?, topic: topic.parse()?, is_tombstone: unmarked.is_some(), revision })
+        let model = model.replace(SLASH, "/").parse()?;
+        Ok(Self { model, topic: topic.parse()?, is_tombstone: unmarked.is_some(), revision })
     }
 }
 
@@ -167,7 +172,7 @@ mod tests {
     #[test]
     fn a_name_gives_its_key_back() {
         for name in
-            ["m.deleted@model@1", "a-1@version-12@7.deleted", "m@log-3-0@9", "m@gate-a-b@2", "m@alias-x.deleted@3"]
+            ["m.deleted@model@1", "a-1@version-12@7.deleted", "team!m@log-3-0@9", "m@gate-a-b@2", "m@alias-x.deleted@3"]
         {
             assert_eq!(name.parse::<RecordKey>().unwrap().to_string(), name);
         }

@@ -70,21 +70,80 @@ fn digits(text: &str) -> Option<&str> {
         .filter(|rest| !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-name! {
-    /// 1 to 96 of `A-Za-z0-9._-`, starting with a letter or digit.
-    ModelName, |text| check_word(text, "a model name")
+/// The words that follow a model's name in the paths under `/hf`, where they could not be told from a name's second part.
+const HUB_WORDS: [&str; 12] = [
+    "auth-check",
+    "branch",
+    "commit",
+    "commits",
+    "paths-info",
+    "preupload",
+    "refs",
+    "resolve",
+    "revision",
+    "tree",
+    "xet-read-token",
+    "xet-write-token",
+];
+
+fn check_model_name(text: &str) -> Result<(), String> {
+    let Some((owner, name)) = text.split_once('/') else { return check_word(text, "a model name") };
+    check_word(owner, "an owner")?;
+    check_word(name, "a model name")?;
+    match owner == "api" || HUB_WORDS.contains(&name) {
+        true => Err(format!("`{text}` cannot be a model name, because its paths under `/hf` would be other routes")),
+        false => Ok(()),
+    }
 }
 
 name! {
-    /// Like a model name.
+    /// `name` or `owner/name`. Each part is 1 to 96 of `A-Za-z0-9._-`, starting with a letter or digit.
+    ModelName, check_model_name
+}
+
+impl ModelName {
+    /// From a Hub repository's id, where `_` stands for no owner.
+    pub fn of_repository(id: &str) -> Result<Self, String> {
+        id.strip_prefix("_/").filter(|name| !name.contains('/')).unwrap_or(id).parse()
+    }
+
+    /// With an owner, which some of the Hub's clients need.
+    pub fn repository(&self) -> String {
+        if self.owner().is_some() { self.0.clone() } else { format!("_/{self}") }
+    }
+
+    pub fn owner(&self) -> Option<&str> {
+        self.0.split_once('/').map(|(owner, _)| owner)
+    }
+
+    /// As one segment of a URL's path.
+    pub fn segment(&self) -> String {
+        self.0.replace('/', "%2F")
+    }
+
+    /// As the start of a file's name.
+    pub fn file_stem(&self) -> String {
+        self.0.replace('/', "--")
+    }
+}
+
+name! {
+    /// Like a model name without an owner.
     DraftKey, |text| check_word(text, "a draft's key")
 }
 
+impl DraftKey {
+    /// Of the files that were committed through `/hf` before a model had weights.
+    pub fn waiting() -> Self {
+        Self("hub-waiting".into())
+    }
+}
+
 name! {
-    /// Like a model name, but not `latest`, a version number or 40 hex digits.
+    /// Like a model name without an owner, but not `latest`, a version number or 40 hex digits.
     AliasName, |text| {
         check_word(text, "an alias")?;
-        match text == "latest" || digits(text).is_some() || (text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+        match text == "latest" || digits(text).is_some() || Reference::is_commit(text) {
             true => Err(format!("`{text}` cannot be an alias: `latest`, version numbers and 40 hex digits are reserved")),
             false => Ok(()),
         }
@@ -105,6 +164,29 @@ pub enum Reference {
     Number(i64),
     Alias(AliasName),
     Latest,
+}
+
+impl Reference {
+    /// How many of the hex digits of a Hub commit's id are the number of its version. They are its last.
+    pub const COMMIT_DIGITS: usize = 10;
+
+    /// The Hub's default branch.
+    pub fn main() -> Self {
+        Self::Alias(AliasName("main".into()))
+    }
+
+    pub fn is_commit(revision: &str) -> bool {
+        revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+    }
+
+    /// From a Hub revision, which may also be a commit's id.
+    pub fn of_revision(revision: &str) -> Result<Self, String> {
+        if !Self::is_commit(revision) {
+            return revision.parse();
+        }
+        let digits = &revision[revision.len() - Self::COMMIT_DIGITS..];
+        i64::from_str_radix(digits, 16).map(Self::Number).map_err(|error| error.to_string())
+    }
 }
 
 impl FromStr for Reference {
@@ -192,6 +274,11 @@ parsed_from_text!(VersionRef, Sort);
 /// A file's path as its folder, with any slash, and its own name.
 pub fn split_path(path: &str) -> (&str, &str) {
     path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
+}
+
+/// What the names of a component's weights start with, given its checkpoint file: its folder, or nothing at the top.
+pub fn component_prefix(checkpoint: &str) -> String {
+    split_path(checkpoint).0.replace('/', ".")
 }
 
 /// A relative path that is safe to write on any client.

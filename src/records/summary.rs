@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{CastInfo, Derived, Digest, JobId, Recipe, VersionRef, Warning};
+use super::{CastInfo, Derived, Digest, JobId, Recipe, VersionRef, Warning, split_path};
 use crate::tensor::{Dtype, Opaque};
 
 /// What reading a checkpoint found.
@@ -24,10 +24,26 @@ pub struct Summary {
     /// Present if it was made from other versions. Its `files` are then only side files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub derived: Option<Derived>,
+    /// If it is several models, such as a diffusers pipeline: the checkpoint file of each. The names of a component's
+    /// weights start with its folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<String>,
+    /// If it is an adapter whose base is here: the version that it loads on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, example = "llama@3")]
+    pub base: Option<VersionRef>,
     pub warnings: Vec<Warning>,
 }
 
 impl Summary {
+    pub fn file(&self, name: &str) -> Option<&FileInfo> {
+        self.files.iter().find(|file| file.name == name)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.files.iter().any(|file| split_path(&file.name).1 == "adapter_config.json")
+    }
+
     /// The job that makes its weights, if one does.
     pub fn job(&self) -> Option<JobId> {
         let of_cast = self.normalization.cast.as_ref().and_then(|cast| cast.job);
@@ -51,7 +67,7 @@ impl Summary {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct FileInfo {
     pub name: String,
     pub size: u64,

@@ -64,7 +64,7 @@ pub struct Version {
     pub ids: VersionIds,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct VersionIds {
     pub version: VersionId,
     pub model: ModelId,

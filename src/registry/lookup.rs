@@ -31,7 +31,7 @@ pub async fn find_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
 /// As the Hub's clients mean a reference: `main` is the latest version, unless an alias has that name.
 pub async fn find_revision(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
     match find_version(conn, at).await {
-        Err(Error::Lookup(LookupError::NoVersion(_))) if at.reference.to_string() == "main" => {
+        Err(Error::Lookup(LookupError::NoVersion(_))) if at.reference == Reference::main() => {
             find_version(conn, &VersionRef::new(&at.model, Reference::Latest)).await
         }
         found => found,

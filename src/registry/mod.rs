@@ -21,12 +21,15 @@ use anyhow::Context;
 pub use derive::{Derive, DeriveError, Runner};
 pub use error::{Error, Result};
 pub use export::{Export, ExportError, Holding, Planned, Prepared};
-pub use ingest::{Draft, DraftRef, Ingest, IngestError, Keeper, Labels, NewFile, Options, Publish, Published, Spool};
+pub use ingest::{
+    Amendment, Draft, DraftRef, Follows, Head, Ingest, IngestError, Keeper, Labels, NewFile, Options, Publish,
+    Published, Spool,
+};
 pub use lookup::LookupError;
 use lookup::{find_model, find_revision, find_version, lock};
 pub use maintain::Maintain;
 pub use models::{Imported, ModelPatch, Models, VersionPatch};
-pub use promote::{Alias, AliasRequest, Promote, PromoteError};
+pub use promote::{Alias, AliasRequest, NumberOrText, Promote, PromoteError};
 pub use stopwatch::Stopwatch;
 
 use crate::catalog::Catalog;

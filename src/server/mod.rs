@@ -5,4 +5,4 @@ mod hub;
 pub mod listen;
 pub mod web;
 
-pub use hub::place_of_weights;
+pub use hub::{Upstream, is_weights_name, place_of_weights};

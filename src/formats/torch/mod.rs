@@ -1,5 +1,6 @@
 //! Reads what `torch.save` and `torch.jit.save` write: the zip format and the legacy stream before it.
 
+mod export;
 mod legacy;
 mod modules;
 mod sharded;
@@ -8,6 +9,7 @@ mod walk;
 
 use std::collections::HashMap;
 
+pub(super) use export::{FORMAT as EXPORT_FORMAT, read_export};
 pub(super) use legacy::{is_legacy, read_legacy};
 pub(super) use walk::{ZipWalk, holds_shards, saved_name};
 

@@ -96,6 +96,13 @@ impl Converter {
 
     pub fn derive(operation: &Operation, recipe: &Recipe, origins: &[Origin]) -> Result<Self, ConvertError> {
         origins.iter().try_for_each(Origin::check)?;
+        if origins[0].has_components && matches!(operation, Operation::Quantize(_)) {
+            let detail = format!(
+                "`{}` has several components, each with its own configuration; publish one with `weights`, and quantize that",
+                origins[0].name
+            );
+            return Err(ConvertError::refused("several_components", detail));
+        }
         let first = &origins[0].weights;
         let cast = first.plan_cast(&first.weights, recipe, &[], false).map_err(|error| match error {
             ConvertError::Overflow { to, names } => {

@@ -5,15 +5,11 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::convert::{Config, ConvertError, refuse_any};
-use crate::formats::{python_json, sibling};
-use crate::manifest::{File, Item, Manifest};
+use crate::formats::{python_json, rewrite_python_json, sibling};
+use crate::manifest::{ADAPTER_CONFIG, CONFIG, File, Item, LARGEST_CONFIG, Manifest, set_dtype};
 use crate::normalize::is_training_file;
 use crate::records::{Recipe, Warning, quoted};
-use crate::tensor::Opaque;
-
-const CONFIG: &str = "config.json";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
-const LARGEST_CONFIG: u64 = 16 << 20;
+use crate::tensor::{Dtype, Opaque};
 
 pub struct Origin {
     /// What messages call it.
@@ -21,6 +17,9 @@ pub struct Origin {
     pub weights: Arc<Manifest>,
     /// The name of its checkpoint file.
     pub checkpoint: String,
+    /// The type that it was cast to, which its own configuration does not state.
+    pub cast: Option<Dtype>,
+    pub has_components: bool,
     side_files: Vec<File>,
     configs: Vec<ConfigFile>,
 }
@@ -44,7 +43,7 @@ impl Origin {
     /// It is complete once each of its [`config_files`](Self::config_files) has been added.
     pub fn new(name: String, weights: Arc<Manifest>, checkpoint: String, files: &[File]) -> Self {
         let side_files = files.iter().filter(|file| file.side).cloned().collect();
-        Self { name, weights, checkpoint, side_files, configs: Vec::new() }
+        Self { name, weights, checkpoint, cast: None, has_components: false, side_files, configs: Vec::new() }
     }
 
     /// The file of this name beside the checkpoint, or else at the top.
@@ -107,9 +106,13 @@ impl Origin {
 
     /// The fields of its configuration from which a library takes the type to load in, as a cast changes them.
     pub(super) fn dtype_fields(&self, recipe: &Recipe) -> Config {
-        let Some((dtype, config)) = recipe.dtype.dtype().zip(self.config()) else { return Config::new() };
-        let present = ["dtype", "torch_dtype"].into_iter().filter(|key| config.contains_key(*key));
-        present.map(|key| (key.into(), dtype.torch().into())).collect()
+        let Some((dtype, config)) = recipe.loading_dtype().or(self.cast).zip(self.config()) else {
+            return Config::new();
+        };
+        let mut changed = config.clone();
+        set_dtype(&mut changed, dtype);
+        changed.retain(|key, value| config.get(key) != Some(value));
+        changed
     }
 
     /// `changes` are fields to set in `config.json`; a null removes one.
@@ -133,16 +136,8 @@ impl Origin {
         let mut fields = self.config().cloned().unwrap_or_default();
         fields.extend(changes.clone());
         fields.retain(|key, _| changes.get(key) != Some(&Value::Null));
-        let mut text = format!("{:#}\n", Value::Object(fields));
-        // Python's bare words were read as text, and must not come back as text.
-        let old_text = old.map(|old| String::from_utf8_lossy(&old.text)).unwrap_or_default();
-        for word in ["NaN", "Infinity", "-Infinity"] {
-            let quoted = format!("\"{word}\"");
-            if !old_text.contains(&quoted) {
-                text = text.replace(&quoted, word);
-            }
-        }
-        (old.map_or_else(|| sibling(&self.checkpoint, CONFIG), |old| old.name.clone()), text.into())
+        let text = rewrite_python_json(&fields.into(), old.map_or(&[], |old| &old.text));
+        (old.map_or_else(|| sibling(&self.checkpoint, CONFIG), |old| old.name.clone()), text)
     }
 }
 

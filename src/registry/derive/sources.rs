@@ -7,9 +7,7 @@ use futures_util::TryStreamExt;
 use crate::convert::ConvertError;
 use crate::cpu;
 use crate::manifest::{Converter, Manifest, Origin, Plan};
-use crate::records::{
-    Derivation, Derived, HolderId, Job, ModelName, Purpose, Reference, Version, VersionRef, Warning, split_path,
-};
+use crate::records::{Derivation, Derived, HolderId, Job, ModelName, Purpose, Reference, Version, VersionRef, Warning};
 use crate::registry::export::weights_of;
 use crate::registry::{Caller, Derive, Error, Result, find_revision, find_version};
 
@@ -19,10 +17,6 @@ pub struct Sources {
     pub versions: Vec<Version>,
     pub origins: Vec<Origin>,
     pub warnings: Vec<Warning>,
-}
-
-fn is_adapter(version: &Version) -> bool {
-    version.summary.files.iter().any(|file| split_path(&file.name).1 == "adapter_config.json")
 }
 
 impl Derive {
@@ -50,13 +44,15 @@ impl Derive {
         find_version(&mut self.catalog.read().await?, at).await
     }
 
-    /// The adapter's parent, unless that is an adapter too, or else the model that its configuration names.
+    /// The adapter's base. One that has none may have it as its parent, or name a model that has come here since.
     async fn default_base(&self, sources: &mut Sources, caller: &Caller) -> Result<Version> {
         let adapter = &sources.versions[0];
-        if let Some(at) = adapter.parent.as_ref().and_then(|parent| parent.parse::<VersionRef>().ok()) {
+        if let Some(at) = &adapter.summary.base {
+            return self.reach(at, caller).await;
+        } else if let Some(at) = adapter.parent.as_ref().and_then(|parent| parent.parse::<VersionRef>().ok()) {
             let parent = self.catalog.read().await?.version(&at).await?;
             // A base that is gone has no stand-in. An earlier adapter that is gone says nothing.
-            if parent.map_or(at.model != adapter.model, |parent| !is_adapter(&parent)) {
+            if parent.map_or(at.model != adapter.model, |parent| !parent.summary.is_adapter()) {
                 return self.reach(&at, caller).await;
             }
         }
@@ -69,8 +65,8 @@ impl Derive {
             );
             Error::from(ConvertError::refused("unknown_base", detail))
         };
-        let model: ModelName = stated.parse().map_err(|_| unknown())?;
-        let reference: Reference = setting("revision").unwrap_or("main").parse().map_err(|_| unknown())?;
+        let model = ModelName::of_repository(stated).map_err(|_| unknown())?;
+        let reference = Reference::of_revision(setting("revision").unwrap_or("main")).map_err(|_| unknown())?;
         caller.reach(&model)?;
         let found = find_revision(&mut self.catalog.read().await?, &VersionRef::new(&model, reference.clone())).await;
         let base = found.map_err(|error| if matches!(error, Error::Lookup(_)) { unknown() } else { error })?;
@@ -90,8 +86,10 @@ impl Derive {
         let is_side = |name: &String| source.files.iter().any(|file| file.side && file.name == *name);
         let uploaded = version.summary.files.iter().map(|file| &file.name).find(|name| !is_side(name));
         let derived = version.summary.derived.as_ref().map(|derived| &derived.checkpoint);
-        let checkpoint = derived.or(uploaded).cloned().unwrap_or_default();
+        let checkpoint = derived.or(version.summary.components.first()).or(uploaded).cloned().unwrap_or_default();
         let mut origin = Origin::new(version.at().to_string(), weights, checkpoint, &source.files);
+        origin.cast = version.summary.normalization.cast.as_ref().and_then(|cast| cast.recipe().loading_dtype());
+        origin.has_components = !version.summary.components.is_empty();
         for file in origin.config_files()? {
             let plan = Plan::of_file(&source, source.file_index(file.sha256).expect("it is one of the source's"));
             let whole = 0..plan.len;

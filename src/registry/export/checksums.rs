@@ -12,6 +12,10 @@ use crate::manifest::{Output, Plan, Selected};
 use crate::records::{Digest, Sha256};
 use crate::registry::{Export, Prepared, Result};
 
+fn sha256_key(etag: Digest) -> Digest {
+    Digest::of_json(&("sha256", etag))
+}
+
 impl Export {
     /// Takes the CRCs of cast tensors in a pass of its own, so that any range of a zip is cheap afterwards.
     pub(super) async fn with_crcs(&self, etag: Digest, mut selected: Selected) -> Result<Arc<Plan>> {
@@ -44,11 +48,17 @@ impl Export {
         Ok(cpu::run_sized(selected.weight(), move || selected.plan()).await?)
     }
 
+    /// The SHA-256 of the download that has this ETag, if that has been computed.
+    pub async fn known_sha256(&self, etag: Digest) -> Result<Option<Digest>> {
+        let known = self.catalog.read().await?.cached(sha256_key(etag)).await?;
+        Ok(known.and_then(|bytes| bytes.try_into().ok()).map(Digest))
+    }
+
     pub async fn sha256(&self, prepared: Prepared) -> Result<Digest> {
         if let Some(known) = prepared.sha256 {
             return Ok(known);
         }
-        let key = Digest::of_json(&("sha256", prepared.plan.etag));
+        let key = sha256_key(prepared.plan.etag);
         let len = prepared.plan.len;
         let compute = async {
             let absorb = |hasher: Sha256, bytes: Bytes| cpu::run(move || Ok(hasher.with(bytes)));

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 
-use super::{file_of, weights_of};
+use super::weights_of;
 use crate::analysis::diff::{Dequantized, Diff, Difference, FileDiff, Layer, Pairing, Scope};
 use crate::chunks::{Part, Source};
 use crate::cpu;
-use crate::manifest::{Manifest, Plan};
 use crate::memory::Use;
 use crate::records::{Digest, Version};
 use crate::registry::{Error, Export, ExportError, Result};
@@ -104,11 +103,6 @@ impl Export {
             }
         }
         Ok(files)
-    }
-
-    async fn read_file(&self, version: &Version, source: &Arc<Manifest>, name: &str) -> Result<Vec<u8>> {
-        let plan = Plan::of_file(source, file_of(version, source, name)?);
-        self.stream_whole(plan).await?.map_ok(Vec::from).try_concat().await
     }
 
     async fn measure(&self, sides: &[Dequantized; 2], pairing: &Pairing) -> Result<Vec<Difference>> {

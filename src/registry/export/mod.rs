@@ -19,7 +19,7 @@ use crate::chunks::{ChunkError, ChunkStore, Receiver};
 use crate::cpu;
 use crate::manifest::{Download, Manifest, Plan, Selected};
 use crate::memory::{Share, Use};
-use crate::records::{Digest, HolderId, Recipe, Status, Version, VersionRef, quoted};
+use crate::records::{Digest, HolderId, Recipe, Sha256, Status, Version, VersionRef, quoted};
 use crate::registry::{Error, Result};
 
 /// For how many seconds a plan waits for the next request like it, as a `GET` follows a `HEAD`.
@@ -32,7 +32,7 @@ pub enum ExportError {
     #[error("`{at}` is {status}, and a derived version has no weights until its job has succeeded")]
     NotDerived { at: VersionRef, status: &'static str },
     #[error(
-        "`{0}` was derived from other versions, so it has no original; take its weights as safetensors or pt, its side files from `/files/NAME`, or its whole folder through `/hf`"
+        "`{0}` was derived from other versions, so it has no original; take its weights as safetensors or pt, its side files from `/files/NAME`, or its whole folder through `/hf` or with `pull --format hf`"
     )]
     NoOriginal(VersionRef),
     #[error("`{0}` was published with `keep_original=false`, so only its cast weights and side files remain")]
@@ -46,8 +46,8 @@ pub enum ExportError {
 pub struct Prepared {
     pub plan: Arc<Plan>,
     pub extension: String,
-    /// The SHA-256, if it is an uploaded file's.
-    sha256: Option<Digest>,
+    /// The SHA-256, unless it would take a pass over the download.
+    pub sha256: Option<Digest>,
     /// Set if the plan's zip headers lack the CRCs of cast tensors.
     unfinished: Option<Arc<Unfinished>>,
     /// What it was planned with, which has its share of memory.
@@ -77,8 +77,13 @@ impl Prepared {
         Ok(Self { unfinished, ..prepared })
     }
 
-    pub fn of_plan(plan: Arc<Plan>, extension: &str) -> Self {
+    fn of_plan(plan: Arc<Plan>, extension: &str) -> Self {
         Self { plan, extension: extension.into(), sha256: None, unfinished: None, planned: None, receiver: None }
+    }
+
+    /// A file that is made in memory.
+    pub fn of_bytes(bytes: Vec<u8>, extension: &str) -> Self {
+        Self { sha256: Some(Sha256::new().with(&bytes).finish()), ..Self::of_plan(Plan::of_bytes(bytes), extension) }
     }
 
     /// A copy that keeps what it is part of counted and shared.
@@ -111,8 +116,7 @@ pub(super) fn original_of(version: &Version) -> Result<HolderId, ExportError> {
 
 /// The index of an uploaded file in the version's source.
 fn file_of(version: &Version, source: &Manifest, name: &str) -> Result<usize> {
-    let uploaded = version.summary.files.iter().find(|file| file.name == name);
-    let uploaded = uploaded.ok_or_else(|| Error::not_found("file", name))?;
+    let uploaded = version.summary.file(name).ok_or_else(|| Error::not_found("file", name))?;
     // By content, because a repair may have brought the file under another name.
     Ok(source.file_index(uploaded.sha256).ok_or_else(|| ExportError::OriginalReleased(version.at()))?)
 }
@@ -246,6 +250,16 @@ impl Export {
         };
         let prepared = Prepared::of_plan(planned.value.clone(), own.unwrap_or(usual));
         Ok(Prepared { sha256: Some(sha256), ..prepared.part_of(&planned) })
+    }
+
+    /// A side file that is small enough to have in memory.
+    pub async fn read_small_file(&self, version: &Version, name: &str) -> Result<Vec<u8>> {
+        self.read_file(version, &self.manifest(version.ids.source).await?, name).await
+    }
+
+    async fn read_file(&self, version: &Version, source: &Arc<Manifest>, name: &str) -> Result<Vec<u8>> {
+        let plan = Plan::of_file(source, file_of(version, source, name)?);
+        self.stream_whole(plan).await?.map_ok(Vec::from).try_concat().await
     }
 
     /// The file of a holder that has this digest, if it has one.

@@ -7,7 +7,8 @@ use super::{IngestError, Options, Publish};
 use crate::convert::CastPlan;
 use crate::manifest::{Inspection, Item, Manifest, Scores, Weight};
 use crate::records::{
-    CastInfo, Digest, Goal, Kept, Label, Purpose, Recipe, Status, Summary, Time, Version, VersionIds, Warning, quoted,
+    CastInfo, Digest, Goal, Kept, Label, Purpose, Recipe, Status, Summary, Target, Time, Version, VersionIds, Warning,
+    quoted, split_path,
 };
 use crate::registry::Result;
 use crate::registry::promote::Candidate;
@@ -41,6 +42,8 @@ pub struct Accepted {
     pub version: Version,
     /// Of its job, if it has one.
     pub purpose: Purpose,
+    /// Whether it takes its weights from the version that it follows, and so needs no job.
+    pub is_amendment: bool,
     made_infinite: Vec<String>,
     /// The goals that the checkpoint states.
     pub goals: BTreeMap<Label, Goal>,
@@ -58,6 +61,10 @@ impl Accepted {
         let weights = &summary.weights;
         let mut fingerprint =
             Digest::of_json(&(identity.contents, weights.digest, &weights.key, &recipe, options.purpose()));
+        // The same adapter on another base is another model. A base that was only looked up may move between retries.
+        if let Some(base) = summary.base.as_ref().filter(|_| options.parent.is_some()) {
+            fingerprint = Digest::of_json(&(fingerprint, base));
+        }
         let mut made_infinite = Vec::new();
         if let Some(recipe) = &recipe {
             let plan = manifest.plan_cast(&manifest.weights, recipe, &[], true)?;
@@ -74,7 +81,8 @@ impl Accepted {
         let version = labelled(publish, summary, step, metrics);
         let manifest = Arc::new(manifest);
         let purpose = options.purpose();
-        Ok(Self { manifest, version, purpose, made_infinite, goals, fingerprint, request: identity.request })
+        let request = identity.request;
+        Ok(Self { manifest, version, purpose, is_amendment: false, made_infinite, goals, fingerprint, request })
     }
 
     /// A version that a job will make from others. `outline` has its names and shapes.
@@ -93,10 +101,28 @@ impl Accepted {
             manifest: outline,
             version,
             purpose,
+            is_amendment: false,
             made_infinite: non_finite,
             goals: BTreeMap::new(),
             fingerprint,
             request,
+        }
+    }
+
+    /// A version that has the weights of `previous`.
+    pub fn amended(publish: &Publish, previous: &Version, weights: Arc<Manifest>, summary: Summary) -> Self {
+        let fingerprint = Digest::of_json(&(previous.at(), previous.created_at, &summary.files));
+        let mut version = labelled(publish, summary, None, BTreeMap::new());
+        version.parent = Some(previous.at().to_string());
+        Self {
+            manifest: weights,
+            version,
+            purpose: Purpose::Publish,
+            is_amendment: true,
+            made_infinite: Vec::new(),
+            goals: BTreeMap::new(),
+            fingerprint,
+            request: fingerprint,
         }
     }
 
@@ -135,6 +161,11 @@ fn describe_cast(summary: &mut Summary, manifest: &Manifest, recipe: &Recipe, pl
         *summary.weights.dtypes.entry(dtype).or_default() += 1;
     }
     summary.warnings.extend(plan.warnings.clone());
+    let is_resumable = summary.files.iter().any(|file| split_path(&file.name).1 == "trainer_state.json");
+    if is_resumable && recipe.dtype != Target::Fp32 && !plan.conversions.is_empty() {
+        let message = "a Trainer that resumes from this version's `/hf` folder would start from the rounded weights; resume from the uploaded files, which `pull --format original` gives unless `keep_original=false`";
+        summary.warnings.push(Warning::new("rounded_resume", message));
+    }
     let Recipe { dtype: target, keep, overflow } = recipe.clone();
     summary.normalization.cast =
         target.dtype().map(|dtype| CastInfo { dtype, target, keep, overflow, device: None, job: None });

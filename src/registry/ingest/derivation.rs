@@ -6,49 +6,34 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::accept::Accepted;
-use super::publish::Stored;
+use super::start::Start;
 use super::{Ingest, Publish, Published};
-use crate::chunks::{ChunkError, NewChunk, Writer};
+use crate::chunks::NewChunk;
 use crate::cpu;
 use crate::manifest::{Converter, File, Manifest, SideFiles, Storage};
 use crate::records::{
     Derivation, Derived, Digest, FileInfo, Normalization, Provenance, Recipe, Sha256, Summary, Target, Warning, quoted,
 };
 use crate::registry::derive::Sources;
-use crate::registry::{Caller, Error, Result, Stopwatch};
+use crate::registry::{Error, Result, Stopwatch};
 use crate::tensor::BLOCK;
 
-/// A manifest of side files, with those of its chunks that are new.
-struct Start {
-    manifest: Arc<Manifest>,
-    chunks: Vec<NewChunk>,
-}
-
-impl Start {
-    fn new(side_files: SideFiles, source: &Manifest) -> Self {
-        let mut manifest = Manifest::default();
-        manifest.adopt_files(source, side_files.carried);
-        let mut chunks = Vec::new();
-        if let Some((name, text)) = side_files.config {
-            let len = text.len() as u64;
-            let extents = vec![(manifest.storages.len() as u32, 0, len)];
-            let sha256 = Sha256::new().with(&text).finish();
-            manifest.files.push(File { name, sha256, side: true, other_weights: false, extents });
-            let chunk = |bytes: &[u8]| NewChunk::plain(Digest::of(bytes), Bytes::copy_from_slice(bytes));
-            chunks.extend(text.chunks(BLOCK as usize).map(chunk));
-            manifest.storages.push(Storage { len, chunks: chunks.iter().map(|chunk| chunk.hash).collect() });
-        }
-        manifest.files.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { manifest: Arc::new(manifest), chunks }
+/// A manifest of a derivation's side files.
+fn start(side_files: SideFiles, source: &Manifest) -> Start {
+    let mut manifest = Manifest::default();
+    manifest.adopt_files(source, side_files.carried);
+    let mut chunks = Vec::new();
+    if let Some((name, text)) = side_files.config {
+        let len = text.len() as u64;
+        let extents = vec![(manifest.storages.len() as u32, 0, len)];
+        let sha256 = Sha256::new().with(&text).finish();
+        manifest.files.push(File { name, sha256, side: true, other_weights: false, extents });
+        let chunk = |bytes: &[u8]| NewChunk::plain(Digest::of(bytes), Bytes::copy_from_slice(bytes));
+        chunks.extend(text.chunks(BLOCK as usize).map(chunk));
+        manifest.storages.push(Storage { len, chunks: chunks.iter().map(|chunk| chunk.hash).collect() });
     }
-
-    async fn store(self, writer: &mut Writer) -> Result<u64> {
-        for chunk in self.chunks {
-            writer.add(chunk).await?;
-        }
-        writer.share(&self.manifest).await?;
-        Ok(writer.finish(&self.manifest).await?)
-    }
+    manifest.files.sort_by(|a, b| a.name.cmp(&b.name));
+    Start { manifest: Arc::new(manifest), chunks }
 }
 
 impl Ingest {
@@ -56,7 +41,6 @@ impl Ingest {
         &self,
         publish: &Publish,
         derivation: &Derivation,
-        caller: &Caller,
         stopwatch: &mut Stopwatch,
     ) -> Result<Published> {
         derivation.operation().check(derivation.from().len()).map_err(Error::Invalid)?;
@@ -64,10 +48,12 @@ impl Ingest {
         let published = match self.replay(publish, request).await? {
             Some(published) => published,
             None => {
-                let sources = self.derive.sources(derivation, caller).await?;
-                let (accepted, start) = self.plan_derivation(publish, derivation, request, sources).await?;
+                let sources = self.derive.sources(derivation, &publish.caller).await?;
+                let (mut accepted, start) = self.plan_derivation(publish, derivation, request, sources).await?;
                 stopwatch.lap("plan");
-                self.start_derivation(publish, accepted, start, stopwatch).await?
+                // A delta takes as long to code as all the rest, so there is no parent unless one is asked for.
+                accepted.version.parent = self.stated_parent(publish).await?.map(|parent| parent.at().to_string());
+                self.publish_start(publish, accepted, start, stopwatch).await?
             }
         };
         self.acknowledge(publish, request, published, stopwatch).await
@@ -108,7 +94,7 @@ impl Ingest {
             ));
         }
 
-        let start = Start::new(side_files, &*self.chunks.manifest(versions[0].ids.source).await?);
+        let start = start(side_files, &*self.chunks.manifest(versions[0].ids.source).await?);
         let info = |file: &File| FileInfo { name: file.name.clone(), size: file.size(), sha256: file.sha256 };
         let outline = converter.outline;
         let mut summary = Summary {
@@ -119,42 +105,12 @@ impl Ingest {
             normalization: Normalization { stripped: Default::default(), ties: outline.ties(), cast: None },
             provenance: Provenance::default(),
             derived: Some(derived),
+            components: versions[0].summary.components.clone(),
+            base: versions[0].summary.base.clone(),
             warnings,
         };
         summary.weights.digest = Digest([0; 32]);
         let step = versions.last().and_then(|version| version.step);
         Ok((Accepted::derived(publish, request, outline, summary, step, non_finite), start))
-    }
-
-    async fn start_derivation(
-        &self,
-        publish: &Publish,
-        mut accepted: Accepted,
-        start: Start,
-        stopwatch: &mut Stopwatch,
-    ) -> Result<Published> {
-        // A delta takes as long to code as all the rest, so there is no parent unless one is asked for.
-        if publish.options.parent.is_some() {
-            accepted.version.parent = self.parent(publish).await?.map(|parent| parent.at().to_string());
-        }
-        let model = self.catalog.read().await?.model_id(&publish.model).await?;
-        if let Some(model) = model
-            && self.rehearse(publish, model, &mut accepted).await?
-            && let Some(published) = self.commit(publish, &accepted, None).await?
-        {
-            stopwatch.lap("commit");
-            return Ok(published);
-        }
-        let lease = self.chunks.lease().await?;
-        let outcome = async {
-            let bytes = start.store(&mut Writer::new(&self.chunks, lease.holder)).await?;
-            stopwatch.lap("store");
-            let published = self.commit(publish, &accepted, Some(Stored { lease: &lease, bytes })).await?;
-            stopwatch.lap("commit");
-            Ok(published.ok_or(ChunkError::LeaseLost)?)
-        };
-        let outcome = outcome.await;
-        lease.release().await;
-        outcome
     }
 }

@@ -30,6 +30,8 @@ pub struct Draft<'a> {
     ingest: &'a Ingest,
     pub publish: &'a Publish,
     spooling: Spooling,
+    /// Whether tensors are stored as they arrive.
+    forecasts: bool,
     /// Made when there is first something to write.
     output: Option<Output>,
     scans: Scans,
@@ -74,7 +76,18 @@ pub(super) async fn take_frames(
 impl<'a> Draft<'a> {
     /// It must be given to [`Ingest::publish`] or be abandoned. One that is dropped leaves work for the collector.
     pub fn new(ingest: &'a Ingest, publish: &'a Publish, spooling: Spooling) -> Self {
-        Self { ingest, publish, spooling, output: None, scans: Scans::default(), share: None, uploads: Vec::new() }
+        let forecasts = !publish.options.dry_run;
+        let scans = Scans::default();
+        Self { ingest, publish, spooling, forecasts, output: None, scans, share: None, uploads: Vec::new() }
+    }
+
+    /// One that only spools its files, so that they can be read before it is known what becomes of them.
+    pub fn undecided(ingest: &'a Ingest, publish: &'a Publish, spooling: Spooling) -> Self {
+        Self { forecasts: false, ..Self::new(ingest, publish, spooling) }
+    }
+
+    pub fn decide(self, publish: &'a Publish) -> Self {
+        Self { publish, ..self }
     }
 
     pub fn upload(&self) -> Upload {
@@ -91,7 +104,7 @@ impl<'a> Draft<'a> {
         let mut file = SpoolWriter::new(self.spooling.next_file(name)?);
         let mut body = std::pin::pin!(body);
         // What a rank's file holds is known only beside the others.
-        let mut may_forecast = !self.publish.options.dry_run && !is_rank_file(name);
+        let mut may_forecast = self.forecasts && !is_rank_file(name);
         let mut forecast = None;
         let mut ended = false;
         while !ended {
@@ -162,13 +175,8 @@ impl<'a> Draft<'a> {
     ) -> Result<Stored<'_>> {
         let bases = self.ingest.chunks.bases(manifest, parent).await;
         let Output { lease, writer } = begin(self.ingest, &mut self.output).await?;
-        let mut counts = vec![0; manifest.storages.len()];
-        for chunk in chunks {
-            let storage = chunk.storage as usize;
-            let index = counts[storage];
-            counts[storage] += 1;
+        for (index, hash, chunk) in manifest.identify(chunks) {
             let base = bases.as_ref().and_then(|bases| bases.chunk(chunk.storage, index, chunk.len()));
-            let hash = manifest.storages[storage].chunks[index];
             writer.add(NewChunk { hash, dtype: chunk.dtype, base, data: Data::Spooled(chunk) }).await?;
         }
         let bytes = writer.finish(manifest).await?;

@@ -21,7 +21,7 @@ pub async fn adopt_goals(tx: &mut Conn, model: ModelId, publish: &Publish, state
     }
     if settings.goals.len() > known {
         tx.set_settings(model, &settings).await?;
-        tx.audit(&publish.actor, "model.update", Some(&publish.model), json!(settings)).await?;
+        tx.audit(&publish.caller.name, "model.update", Some(&publish.model), json!(settings)).await?;
     }
     Ok(())
 }

@@ -53,8 +53,7 @@ fn holders(files: &[DraftFile]) -> Vec<HolderId> {
 }
 
 async fn describe(conn: &mut Conn, model: &ModelName, row: DraftRow) -> Result<DraftInfo> {
-    let info = |DraftFile { name, size, sha256, .. }| FileInfo { name, size, sha256 };
-    let files: Vec<FileInfo> = conn.draft_files(row.id).await?.into_iter().map(info).collect();
+    let files: Vec<FileInfo> = conn.draft_files(row.id).await?.into_iter().map(Into::into).collect();
     let DraftRow { key, created_at, expires_at, .. } = row;
     Ok(DraftInfo {
         model: model.clone(),
@@ -214,13 +213,7 @@ impl Ingest {
     }
 
     async fn add_draft_file(&self, at: &DraftRef, file: &DraftFile, draft: &mut Draft<'_>) -> Result<()> {
-        let mut opened = None;
-        if let Some(holder) = file.holder {
-            let chunks = self.catalog.read().await?.draft_file_chunks(holder).await?;
-            if let Some(chunks) = chunks {
-                opened = self.open_staged(chunks).await?;
-            }
-        }
+        let mut opened = self.open_draft_file(file).await?;
         let source = at.find(&mut self.catalog.read().await?).await?.source;
         if let Some(source) = source.filter(|_| opened.is_none()) {
             opened = self.open_published(source, file.sha256).await?;

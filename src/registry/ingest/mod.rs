@@ -1,6 +1,9 @@
 //! The one way in: a [`Draft`] collects files, and is then published.
 
 mod accept;
+mod amend;
+mod base;
+mod branch;
 mod derivation;
 mod draft;
 mod forecast;
@@ -14,11 +17,14 @@ mod repair;
 mod resumable;
 mod spool;
 mod spool_writer;
+mod start;
 mod unpack;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use amend::Amendment;
+pub use branch::{Follows, Head};
 pub use draft::Draft;
 pub use keeper::Keeper;
 pub use keyed::{DraftRef, NewFile};
@@ -52,6 +58,10 @@ pub enum IngestError {
         "a stored chunk that this upload shares has just been found missing, so no version was made; publish again"
     )]
     ChunkLost,
+    #[error("`{0}` moved while this commit was made, so nothing has changed; commit again")]
+    BranchMoved(VersionRef),
+    #[error("the content of `{0}` has not been sent, or is no longer kept; upload it again")]
+    ObjectMissing(String),
     #[error("the upload has {received} of its {size} bytes; continue from that offset")]
     UploadOffset { received: u64, size: u64 },
     #[error("the upload is over the limit of {0} bytes, which the server's --max-upload sets")]

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 
+use crate::catalog::DraftFile;
 use crate::chunks::{ChunkError, Pinned};
 use crate::memory::Use;
 use crate::records::{Digest, HolderId};
@@ -19,6 +20,12 @@ impl Ingest {
     /// Nothing, here and below, if the file is no longer there.
     pub(super) async fn open_staged(&self, chunks: Vec<Digest>) -> Result<Option<Opened>> {
         Ok(self.chunks.pin(chunks).await?.map(Opened::Staged))
+    }
+
+    pub(super) async fn open_draft_file(&self, file: &DraftFile) -> Result<Option<Opened>> {
+        let Some(holder) = file.holder else { return Ok(None) };
+        let Some(chunks) = self.catalog.read().await?.draft_file_chunks(holder).await? else { return Ok(None) };
+        self.open_staged(chunks).await
     }
 
     pub(super) async fn open_published(&self, source: HolderId, sha256: Digest) -> Result<Option<Opened>> {

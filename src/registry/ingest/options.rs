@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Follows;
 use crate::manifest::{Casting, Reading, flag};
-use crate::records::{AliasName, Digest, Label, ModelName, Purpose, VersionRef};
-use crate::registry::{Error, Result};
+use crate::records::{AliasName, Digest, Label, ModelName, Purpose, Summary, Version, VersionRef};
+use crate::registry::{Caller, Error, Result};
 use crate::tensor::Real;
 
 /// How to publish.
@@ -85,6 +86,7 @@ pub struct Labels {
     pub metrics: BTreeMap<Label, Real>,
 }
 
+#[derive(Clone)]
 pub struct Publish {
     pub model: ModelName,
     pub options: Options,
@@ -92,10 +94,22 @@ pub struct Publish {
     pub idempotency_key: Option<String>,
     /// Of a draft that has a key. It works as an idempotency key, except that a failed cast can be tried again.
     pub repeat_key: Option<String>,
-    pub actor: String,
+    /// If it is a Hub commit.
+    pub follows: Option<Follows>,
+    pub caller: Caller,
 }
 
 impl Publish {
+    pub fn new(model: ModelName, options: Options, labels: Labels, caller: Caller) -> Self {
+        Self { model, options, labels, idempotency_key: None, repeat_key: None, follows: None, caller }
+    }
+
+    /// The version that a commit follows, if that has these weights. Its metrics, tags and step still hold then.
+    pub(super) fn predecessor(&self, summary: &Summary) -> Option<&Version> {
+        let previous = self.follows.as_ref()?.head.version()?;
+        (previous.summary.weights.digest == summary.weights.digest).then_some(previous)
+    }
+
     pub(super) fn replay_keys(&self) -> impl Iterator<Item = &String> {
         self.idempotency_key.iter().chain(&self.repeat_key)
     }

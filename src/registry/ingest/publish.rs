@@ -80,8 +80,13 @@ impl Ingest {
         let parent = self.parent(publish).await?;
         let mut inspection = draft.inspect(stopwatch).await?;
         let chunks = std::mem::take(&mut inspection.chunks);
+        if let Some(stated) = &inspection.stated_base {
+            self.pin_base(publish, stated, None, &mut inspection.summary).await?;
+        }
+        // An adapter descends from its base, but is stored against the adapter before it.
+        let base = inspection.summary.base.clone().filter(|_| publish.options.parent.is_none());
         let mut accepted = Accepted::new(publish, identity, inspection)?;
-        accepted.version.parent = parent.as_ref().map(|parent| parent.at().to_string());
+        accepted.version.parent = base.or(parent.as_ref().map(Version::at)).map(|at| at.to_string());
         let is_retry = match model {
             Some(model) => self.rehearse(publish, model, &mut accepted).await?,
             None => false,
@@ -125,11 +130,17 @@ impl Ingest {
         }
     }
 
+    pub(super) async fn stated_parent(&self, publish: &Publish) -> Result<Option<Version>> {
+        let Some(at) = &publish.options.parent else { return Ok(None) };
+        let parent = self.catalog.read().await?.version(at).await?;
+        Ok(Some(parent.ok_or_else(|| IngestError::UnknownParent(at.clone()))?))
+    }
+
     pub(super) async fn parent(&self, publish: &Publish) -> Result<Option<Version>> {
-        let mut conn = self.catalog.read().await?;
-        match &publish.options.parent {
-            Some(at) => Ok(Some(conn.version(at).await?.ok_or_else(|| IngestError::UnknownParent(at.clone()))?)),
-            None => Ok(conn.version(&VersionRef::new(&publish.model, Reference::Latest)).await?),
+        match self.stated_parent(publish).await? {
+            None if let Some(follows) = &publish.follows => Ok(follows.head.version().cloned()),
+            None => Ok(self.catalog.read().await?.version(&VersionRef::new(&publish.model, Reference::Latest)).await?),
+            stated => Ok(stated),
         }
     }
 
@@ -147,7 +158,9 @@ impl Ingest {
             }
         }
         drop(conn);
-        let mut metrics = retried.as_ref().unwrap_or(&accepted.version).metrics.clone();
+        let predecessor = publish.predecessor(&accepted.version.summary);
+        let mut metrics = predecessor.map(|version| version.metrics.clone()).unwrap_or_default();
+        metrics.extend(retried.as_ref().unwrap_or(&accepted.version).metrics.clone());
         metrics.extend(publish.labels.metrics.iter().map(|(name, value)| (name.to_string(), *value)));
         let reason = publish.options.override_reason.as_deref();
         for gate in &gates {
@@ -174,11 +187,14 @@ impl Ingest {
         if let Some(published) = replayed(&mut tx, model.id, publish, accepted.request).await? {
             return Ok(Some(published));
         }
+        if let Some(follows) = &publish.follows {
+            follows.confirm(&mut tx).await?;
+        }
         let retried = tx.retried_version(model.id, accepted.fingerprint).await?;
         let created = retried.is_none();
         let version = match (retried, stored) {
             (None, None) => return Ok(None),
-            (None, Some(stored)) => insert(&mut tx, model.id, accepted, stored).await?,
+            (None, Some(stored)) => insert(&mut tx, model.id, publish, accepted, stored).await?,
             (Some(version), _) => version,
         };
         let version = label(&mut tx, version, publish).await?;
@@ -188,7 +204,7 @@ impl Ingest {
         }
         self.give_aliases(&mut tx, model, &version, publish, accepted).await?;
         let action = if created { "version.publish" } else { "version.republish" };
-        tx.audit(&publish.actor, action, Some(&publish.model), json!({"version": version.version})).await?;
+        tx.audit(&publish.caller.name, action, Some(&publish.model), json!({"version": version.version})).await?;
         let published = Published { version: with_job(&mut tx, version.ids.version).await?, created };
         remember(&mut tx, publish, accepted.request, &published).await?;
         tx.commit().await?;
@@ -208,7 +224,7 @@ impl Ingest {
         accepted: &Accepted,
     ) -> Result<()> {
         let reason = &publish.options.override_reason;
-        let mover = Mover { actor: publish.actor.clone(), ticket: model.ticket, override_reason: reason.clone() };
+        let mover = Mover { actor: publish.caller.name.clone(), ticket: model.ticket, override_reason: reason.clone() };
         for alias in &publish.options.alias {
             if version.status == Status::Ready {
                 self.promote.promote(tx, alias, version, Cause::Publish, &mover).await?;
@@ -248,9 +264,15 @@ async fn remember(conn: &mut Conn, publish: &Publish, request: Digest, published
     Ok(())
 }
 
-async fn insert(tx: &mut Conn, model: ModelId, accepted: &Accepted, stored: Stored<'_>) -> Result<Version> {
+async fn insert(
+    tx: &mut Conn,
+    model: ModelId,
+    publish: &Publish,
+    accepted: &Accepted,
+    stored: Stored<'_>,
+) -> Result<Version> {
     let Accepted { version, purpose, fingerprint, .. } = accepted;
-    let recipe = version.summary.recipe();
+    let recipe = version.summary.recipe().filter(|_| !accepted.is_amendment);
     let source = stored.lease.settle_content(tx).await?;
     let new = NewVersion {
         model,
@@ -262,10 +284,22 @@ async fn insert(tx: &mut Conn, model: ModelId, accepted: &Accepted, stored: Stor
         stored_bytes: stored.bytes,
     };
     let id = tx.insert_version(new).await?;
+    let predecessor = publish.predecessor(&version.summary);
+    if let Some(predecessor) = predecessor {
+        tx.copy_labels(predecessor.ids.version, id).await?;
+    }
     for (name, value) in &version.metrics {
         tx.set_metric(id, name, *value, true).await?;
     }
-    let mut version = Version { step: version.step, ..tx.version_by_id(id).await? };
+    let step = version.step.or(predecessor.and_then(|version| version.step));
+    let mut version = Version { step, ..tx.version_by_id(id).await? };
+    if let Some((predecessor, cast)) = predecessor.zip(version.summary.normalization.cast.as_ref()) {
+        // Where the original was released, the source is the cast.
+        if version.summary.original_kept {
+            version.ids.weights = predecessor.ids.weights;
+        }
+        tx.store_cast(id, Digest::of_json(&cast.recipe()), version.ids.weights).await?;
+    }
     if let Some(recipe) = &recipe {
         let job = tx.create_job(id, source, version.summary.sources(), *purpose, recipe).await?;
         version.summary.set_job(Some(job.id));

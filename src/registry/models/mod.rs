@@ -68,6 +68,23 @@ impl Models {
         Ok(conn.models(&[id]).await?.pop().ok_or_else(|| LookupError::NoModel(name.clone()))?)
     }
 
+    /// Makes a model that has no version yet. False if it exists.
+    pub async fn create(&self, name: &ModelName, actor: &str) -> Result<bool> {
+        if self.catalog.read().await?.model_id(name).await?.is_some() {
+            return Ok(false);
+        }
+        let mut tx = self.catalog.begin().await?;
+        let model = tx.lock_or_create_model(name).await?;
+        tx.audit(actor, "model.create", Some(name), json!({})).await?;
+        self.chunks.commit(tx, model).await?;
+        Ok(true)
+    }
+
+    /// Whether a name is this registry's to answer for, even if no model has it.
+    pub async fn claims(&self, name: &ModelName) -> Result<bool> {
+        Ok(self.catalog.read().await?.claims_name(name).await?)
+    }
+
     /// Some of the models that pass the filter and `visible`. A metric sorts them by their latest version's value.
     /// The second result is false if none has that value.
     pub async fn models(

@@ -18,7 +18,7 @@ use crate::formats::write::Format;
 use crate::manifest::Download;
 use crate::memory::Memory;
 use crate::records::{Filter, Status, Version};
-use crate::registry::{Draft, Labels, Options, Publish, Registry, Result, Runner, Settings, Spool};
+use crate::registry::{Caller, Draft, Labels, Options, Publish, Registry, Result, Runner, Settings, Spool};
 use crate::tensor::{Dtype, Real};
 use crate::testing::{safetensors, weights};
 
@@ -118,7 +118,7 @@ impl Fixture {
             metrics: [("loss".parse().unwrap(), Real(generation as f64))].into(),
         };
         let model = "m".parse().unwrap();
-        let publish = Publish { model, options, labels, idempotency_key: None, repeat_key: None, actor: "test".into() };
+        let publish = Publish::new(model, options, labels, Caller::anonymous());
         let spooling = Spool::new(self.folder.path().into(), u64::MAX, None, 1, memory()).admit(None).unwrap();
         let mut draft = Draft::new(&self.registry.ingest, &publish, spooling);
         draft.add("x", stream::iter([Ok(Bytes::from(safetensors(&tensors(generation))))])).await.unwrap();

@@ -75,7 +75,7 @@ pub async fn derive(State(app): State<App>, route: Route, mut query: RawQuery, r
     // In a task of its own, so that it is seen through if the client goes.
     let work = async move {
         let mut stopwatch = Stopwatch::default();
-        let published = app.registry.ingest.derive(&publish, &derivation, &route.caller, &mut stopwatch).await;
+        let published = app.registry.ingest.derive(&publish, &derivation, &mut stopwatch).await;
         published.map(|published| answer(published, &stopwatch))
     };
     Ok(tasks.spawn(work.in_current_span()).await.map_err(std::io::Error::other)??)

@@ -31,9 +31,11 @@ use super::problem::Problem;
 pub struct Base;
 
 fn path_parameter(path: &str, name: &str) -> Value {
-    let word = json!({"type": "string", "pattern": "^[A-Za-z0-9][A-Za-z0-9._-]{0,95}$"});
+    const WORD: &str = "[A-Za-z0-9][A-Za-z0-9._-]{0,95}";
+    let word = json!({"type": "string", "pattern": format!("^{WORD}$")});
+    let model = json!({"type": "string", "pattern": format!("^({WORD}/)?{WORD}$")});
     let (description, schema, example) = match name {
-        "model" => ("The model's name.", word, json!("resnet")),
+        "model" => ("The model's name, or `owner/name` with its slash as `%2F`.", model, json!("resnet")),
         "ref" => ("A version number, an alias, or `latest`.", word, json!("latest")),
         "alias" => ("The alias.", word, json!("prod")),
         "key" => ("The draft's key, which the caller chooses.", word, json!("step-4000")),

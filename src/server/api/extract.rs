@@ -84,7 +84,21 @@ impl Route {
     }
 
     pub fn model(&self) -> Answer<ModelName> {
+        if self.text("owner").is_some() {
+            return self.reached(&self.repository());
+        }
         let model = self.get("model")?;
+        self.caller.reach(&model)?;
+        Ok(model)
+    }
+
+    /// The id of a Hub repository, whose owner is a segment of its own.
+    pub fn repository(&self) -> String {
+        Vec::from_iter(["owner", "model"].into_iter().filter_map(|name| self.text(name))).join("/")
+    }
+
+    pub fn reached(&self, repository: &str) -> Answer<ModelName> {
+        let model = ModelName::of_repository(repository).map_err(Problem::invalid)?;
         self.caller.reach(&model)?;
         Ok(model)
     }

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use axum::extract::{Request, State};
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
@@ -30,11 +30,12 @@ fn is_public(path: &str) -> bool {
         || ["/docs/", "/signed/"].iter().any(|prefix| path.starts_with(prefix))
 }
 
-/// A pull lists what it has in its body, and signing a link only passes on what the caller can read.
-fn posts_to_read(path: &str) -> bool {
-    let segments = Vec::from_iter(path.split('/'));
-    let ["", "v1", "models", _, "versions", _, rest @ ..] = &segments[..] else { return false };
-    matches!(rest, ["links" | "download"] | ["files", _, ..])
+/// A pull lists what it has in its body, as the Hub's clients do the paths to describe. Signing a link only passes on
+/// what the caller can read.
+fn posts_to_read(route: &str) -> bool {
+    let of_version = route.strip_prefix("/v1/models/{model}/versions/{ref}/");
+    let is_hubs = route.starts_with("/hf/") && (route.contains("/resolve/") || route.contains("/paths-info/"));
+    is_hubs || matches!(of_version, Some("links" | "download" | "files/{*name}"))
 }
 
 pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> Answer<Response> {
@@ -52,7 +53,8 @@ pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> 
             "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`",
         );
         let caller = app.registry.access.authenticate(secret.ok_or(missing)?).await?;
-        let only_reads = is_read || (request.method() == Method::POST && posts_to_read(request.uri().path()));
+        let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+        let only_reads = is_read || (request.method() == Method::POST && posts_to_read(route));
         caller.require(if only_reads { Scope::Read } else { Scope::Write })?;
         request.extensions_mut().insert(caller);
     }

@@ -1,5 +1,4 @@
-//! Signed links, for clients that send no credentials. A link states its version, its download, its end and its
-//! signer, so nothing is stored, and it gives no more than the signer's token still could.
+//! Signed links to downloads, for clients that send no credentials.
 
 use std::time::Duration;
 
@@ -8,8 +7,6 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::request::Parts;
 use axum::response::Response;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
@@ -19,9 +16,9 @@ use super::extract::{JsonBody, Origin, Route};
 use super::problem::{Answer, Problem};
 use super::query::{NoQuery, Nothing, RawQuery};
 use super::send::{file_name, send};
+use super::signing::{Grant, invalid_link};
 use crate::manifest::{Casting, Download, NameFilter};
-use crate::records::{Time, TokenId, VersionRef};
-use crate::registry::{Access, AccessError, Error};
+use crate::records::{Time, VersionRef};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -29,32 +26,9 @@ const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_TOKEN: usize = 6000;
 
 #[derive(Serialize, Deserialize)]
-struct Grant {
+struct Linked {
     at: VersionRef,
     download: Download,
-    /// Milliseconds since 1970.
-    until: i64,
-    /// The id of the signer's token.
-    by: TokenId,
-}
-
-impl Grant {
-    /// The signature, then the grant as JSON without its empty fields.
-    fn seal(&self, access: &Access) -> String {
-        let mut grant = json!(self);
-        if let Some(download) = grant["download"].as_object_mut() {
-            download.retain(|_, value| !value.is_null() && *value != json!([]));
-        }
-        let text = grant.to_string();
-        URL_SAFE_NO_PAD.encode([access.sign(text.as_bytes()).as_bytes(), text.as_bytes()].concat())
-    }
-
-    fn open(token: &str, access: &Access) -> Option<Self> {
-        let bytes = URL_SAFE_NO_PAD.decode(token).ok()?;
-        let (signature, text) = bytes.split_first_chunk::<32>()?;
-        // A `blake3::Hash` compares in constant time.
-        (access.sign(text) == *signature).then(|| serde_json::from_slice(text).ok())?
-    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -93,8 +67,8 @@ pub async fn create_link(
     let version = app.registry.models.version(&route.at()?).await?;
     let prepared = app.registry.export.prepare(&version, &download).await?;
     let expires_at = Time::now() + lifetime;
-    let token =
-        Grant { at: version.at(), download, until: expires_at.0, by: route.caller.id }.seal(&app.registry.access);
+    let what = Linked { at: version.at(), download };
+    let token = Grant { what, until: expires_at.0, by: route.caller.id }.seal(&app);
     if token.len() > MAX_TOKEN {
         return Err(Problem::invalid("these parameters are too long for a link; use fewer or shorter globs"));
     }
@@ -117,28 +91,15 @@ pub async fn follow_link(
     _: NoQuery,
     request: Parts,
 ) -> Answer<Response> {
-    let invalid =
-        || Problem::new(403, "invalid_link", "this link was not signed here, or has been changed or cut short");
-    let Path((token, name)) = path.map_err(|_| invalid())?;
-    let grant = Grant::open(&token, &app.registry.access).ok_or_else(invalid)?;
-    if Time(grant.until) <= Time::now() {
-        let detail = format!("this link expired at {}; ask for a new one", Time(grant.until));
-        return Err(Problem::new(403, "link_expired", detail));
-    }
-    // A link from an open server has no signer, and ends when the server starts to ask for tokens.
-    if app.admission.auth || grant.by != TokenId(0) {
-        match app.registry.access.caller(grant.by).await {
-            Err(Error::Access(AccessError::Unauthenticated(_))) => {
-                return Err(Problem::new(403, "link_revoked", "the token behind this link is no longer good"));
-            }
-            signer => signer?.reach(&grant.at.model)?,
-        }
-    }
-    let version = app.registry.models.version(&grant.at).await?;
-    let prepared = app.registry.export.prepare(&version, &grant.download).await?;
+    let Path((token, name)) = path.map_err(|_| invalid_link())?;
+    let grant = Grant::<Linked>::open(&token, &app)?;
+    let Linked { at, download } = &grant.what;
+    grant.check_signer(&app, &at.model).await?;
+    let version = app.registry.models.version(at).await?;
+    let prepared = app.registry.export.prepare(&version, download).await?;
     // Clients cache by this name, so these bytes never go out under another.
     if name != file_name(&version, &prepared) {
-        return Err(invalid());
+        return Err(invalid_link());
     }
     send(&app, &request, &name, prepared).await
 }

@@ -19,8 +19,9 @@ pub mod query;
 mod receive;
 pub mod send;
 mod service;
+pub mod signing;
 pub mod telemetry;
-mod transfers;
+pub mod transfers;
 mod uploads;
 mod versions;
 
@@ -33,7 +34,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::IntoResponse;
 use axum::routing::get;
-pub use body::small_body;
+pub use body::{frames, small_body};
 pub use derivations::DeriveOptions;
 pub use problem::{Answer, Problem, problem_of};
 use tokio_util::sync::CancellationToken;
@@ -66,6 +67,8 @@ pub struct AppState {
     pub upload_expiry: Duration,
     /// Weights larger than this are sharded under `/hf`.
     pub shard_size: u64,
+    /// Where `/hf` reads the names that are not ours.
+    pub upstream: Option<hub::Upstream>,
     /// Work that outlives its request, and that a shutdown waits for.
     pub tasks: TaskTracker,
     pub telemetry: telemetry::Telemetry,
@@ -81,6 +84,7 @@ fn documented() -> OpenApiRouter<App> {
             publish::publish_named
         ))
         .routes(routes!(versions::list_tensors))
+        .routes(routes!(transfers::reading))
         .routes(routes!(drafts::put_draft_file))
         .routes(routes!(drafts::publish_draft))
         .routes(routes!(drafts::list_drafts))
@@ -139,7 +143,7 @@ pub fn router(app: App, pages: Router<App>) -> Router {
             get(versions::list_versions).post(publish::publish).put(publish::publish),
         )
         .route("/signed/{token}/{name}", get(links::follow_link))
-        .merge(hub::routes())
+        .merge(hub::routes(&app))
         .merge(pages)
         .merge(
             SwaggerUi::new("/docs").external_url_unchecked("/openapi.json", document::complete(&api)).config(swagger),
@@ -154,17 +158,25 @@ pub fn router(app: App, pages: Router<App>) -> Router {
 }
 
 async fn no_route(uri: Uri) -> Problem {
-    let hint = draft_hint(&uri).unwrap_or("/docs lists them");
+    let hint = hint(&uri).unwrap_or("/docs lists them");
     Problem::new(404, "no_route", format!("there is no route `{}`; {hint}", uri.path()))
 }
 
 async fn no_method(method: Method, uri: Uri) -> Problem {
-    let hint = draft_hint(&uri).unwrap_or("checkpoints go to /v1/models/MODEL/versions");
+    let hint = hint(&uri).unwrap_or("checkpoints go to /v1/models/MODEL/versions");
     let detail = format!("this route does not take {method}, only what `Allow` lists; {hint}");
     Problem::new(405, "method_not_allowed", detail)
 }
 
-fn draft_hint(uri: &Uri) -> Option<&'static str> {
-    let is_draft = uri.path().split('/').nth(4) == Some("drafts");
-    is_draft.then_some("a draft takes PUT …/drafts/KEY/files/NAME for each file, and then POST …/drafts/KEY/publish")
+fn hint(uri: &Uri) -> Option<&'static str> {
+    match Vec::from_iter(uri.path().split('/').skip(1))[..] {
+        ["hf", ..] => Some("this part of the Hub's protocol is not served"),
+        ["v1", "models", _, "drafts", ..] => {
+            Some("a draft takes PUT …/drafts/KEY/files/NAME for each file, and then POST …/drafts/KEY/publish")
+        }
+        ["v1", "models", _, _, "versions" | "aliases" | "drafts" | "derivations" | "metrics" | "gates", ..] => {
+            Some("the slash of `owner/name` is `%2F` in a path")
+        }
+        _ => None,
+    }
 }

@@ -94,6 +94,8 @@ fn of_ingest(error: &IngestError) -> Problem {
         IngestError::OriginalNeeded(_) => stated(422, "original_needed"),
         IngestError::UnknownParent(_) => stated(422, "unknown_parent"),
         IngestError::DraftFileGone(_) => stated(409, "draft_changed"),
+        IngestError::BranchMoved(_) => stated(409, "branch_moved"),
+        IngestError::ObjectMissing(_) => stated(409, "object_missing"),
         IngestError::ChunkLost => stated(503, "chunk_lost"),
         IngestError::UploadOffset { .. } => stated(409, "upload_offset"),
         IngestError::TooLarge(_) => stated(413, "too_large"),

@@ -103,14 +103,8 @@ pub fn labels(query: &mut RawQuery) -> Answer<Labels> {
 }
 
 pub fn publish_of(route: &Route, options: Options, labels: Labels, headers: &HeaderMap) -> Answer<Publish> {
-    let publish = Publish {
-        model: route.model()?,
-        options,
-        labels,
-        idempotency_key: idempotency_key(headers)?,
-        repeat_key: None,
-        actor: route.actor().into(),
-    };
+    let publish = Publish::new(route.model()?, options, labels, route.caller.clone());
+    let publish = Publish { idempotency_key: idempotency_key(headers)?, ..publish };
     publish.options.check()?;
     publish.options.parent.iter().try_for_each(|parent| route.caller.reach(&parent.model))?;
     Ok(publish)
@@ -121,7 +115,7 @@ pub fn answer(Published { version, created }: Published, stopwatch: &Stopwatch) 
         Some(job) => (StatusCode::ACCEPTED, format!("/v1/jobs/{}", job.id)),
         None => (
             if created { StatusCode::CREATED } else { StatusCode::OK },
-            format!("/v1/models/{}/versions/{}", version.model, version.version),
+            format!("/v1/models/{}/versions/{}", version.model.segment(), version.version),
         ),
     };
     let timing: Vec<String> = stopwatch.laps.iter().map(|(stage, ms)| format!("{stage};dur={ms:.1}")).collect();

@@ -17,7 +17,8 @@ use crate::registry::Prepared;
 
 /// A name that differs whenever the bytes do, because some clients cache by name alone.
 pub fn file_name(version: &Version, prepared: &Prepared) -> String {
-    format!("{}-v{}-{:.16}.{}", version.model, version.version, prepared.plan.etag.to_string(), prepared.extension)
+    let stem = version.model.file_stem();
+    format!("{stem}-v{}-{:.16}.{}", version.version, prepared.plan.etag.to_string(), prepared.extension)
 }
 
 pub async fn send(app: &App, request: &Parts, name: &str, prepared: Prepared) -> Answer<Response> {

@@ -82,9 +82,11 @@ async fn drop_unsafe_id(mut request: Request) -> Request {
 
 async fn label(request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("unmatched", MatchedPath::as_str);
-    let mut segments = route.split('/').zip(request.uri().path().split('/'));
+    let segments = route.split('/').zip(request.uri().path().split('/'));
+    let name =
+        Vec::from_iter(segments.filter(|(name, _)| matches!(*name, "{owner}" | "{model}")).map(|(_, part)| part));
     let labels = Labels {
-        model: segments.find(|(name, _)| *name == "{model}").map(|(_, model)| model.into()),
+        model: (!name.is_empty()).then(|| name.join("/").replace("%2F", "/")),
         method: METHODS.into_iter().find(|known| *known == request.method()).unwrap_or("OTHER"),
         route: route.into(),
     };

@@ -1,4 +1,4 @@
-//! The routes by which `push` and `pull` move only what changed.
+//! The routes by which `push`, `pull` and `copy` move only what changed.
 
 use axum::Json;
 use axum::body::{Body, HttpBody};
@@ -16,7 +16,7 @@ use super::publish::Bytes;
 use super::query::NoQuery;
 use super::send::body_of;
 use crate::codec::packet::{BASE_HEADER, MOST_HASHES, PACKETS, SIZE_HEADER, START_HEADER};
-use crate::manifest::{Casting, Download, NameFilter};
+use crate::manifest::{Casting, Choices, Download, NameFilter};
 use crate::records::Digest;
 use crate::registry::{Holding, Keeper, Prepared};
 
@@ -39,7 +39,7 @@ async fn hashes(body: Body, app: &App) -> Answer<Vec<Digest>> {
     }
 }
 
-async fn holding(headers: &HeaderMap, body: Body, app: &App) -> Answer<Holding> {
+pub async fn holding(headers: &HeaderMap, body: Body, app: &App) -> Answer<Holding> {
     Ok(Holding { chunks: hashes(body, app).await?, version: number(headers, BASE_HEADER)? })
 }
 
@@ -65,6 +65,16 @@ pub struct Missing {
 pub async fn missing_chunks(State(app): State<App>, route: Route, _: NoQuery, body: Body) -> Answer<Json<Missing>> {
     let hashes = hashes(body, &app).await?;
     Ok(Json(Missing { missing: app.registry.ingest.missing_chunks(&hashes, &route.caller).await? }))
+}
+
+/// Find how a version's files were read
+///
+/// With this, `statehouse copy` makes another registry find the same weights in them.
+#[utoipa::path(get, path = "/v1/models/{model}/versions/{ref}/reading", tag = "transfers",
+    responses((status = 200, description = "What was chosen at its publish.", body = Choices)))]
+pub async fn reading(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Choices>> {
+    let version = app.registry.models.version(&route.at()?).await?;
+    Ok(Json(Choices::of(&*app.registry.export.source(&version).await?)))
 }
 
 #[derive(IntoParams, serde::Deserialize)]
@@ -97,7 +107,7 @@ pub async fn pull_weights(
     let holding = holding(&headers, body, &app).await?;
     let export = &app.registry.export;
     let prepared = export.prepare(&version, &download).await?;
-    send(&app, &headers, export.pack(prepared, &version, Some(&download), holding, &route.caller).await?).await
+    send_packets(&app, &headers, export.pack(prepared, &version, Some(&download), holding, &route.caller).await?).await
 }
 
 /// Download an uploaded file as packets
@@ -118,10 +128,10 @@ pub async fn pull_file(
     let holding = holding(&headers, body, &app).await?;
     let export = &app.registry.export;
     let prepared = export.prepare_file(&version, route.text("name").unwrap_or_default()).await?;
-    send(&app, &headers, export.pack(prepared, &version, None, holding, &route.caller).await?).await
+    send_packets(&app, &headers, export.pack(prepared, &version, None, holding, &route.caller).await?).await
 }
 
-async fn send(app: &App, request: &HeaderMap, prepared: Prepared) -> Answer<Response> {
+pub async fn send_packets(app: &App, request: &HeaderMap, prepared: Prepared) -> Answer<Response> {
     let etag = format!("\"{}\"", prepared.plan.etag);
     let size = prepared.plan.len;
     let is_same = request.get(header::IF_RANGE).is_some_and(|tag| *tag == etag);

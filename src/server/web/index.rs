@@ -5,7 +5,7 @@ use maud::html;
 use serde::Deserialize;
 
 use super::frame::Page;
-use super::parts::{bytes, count, pager, saving, snippet, table, time, url};
+use super::parts::{self, bytes, count, pager, saving, snippet, table, time, url};
 use super::snippets;
 use crate::records::{Filter, ModelName, Sort};
 use crate::server::api::extract::{Origin, Route};
@@ -39,11 +39,11 @@ pub async fn index(
         @for model in &models.items {
             tr {
                 td.wide {
-                    a.strong href={ "/models/" (model.name) } { (model.name) }
+                    a.strong href=(parts::model_url(&model.name)) { (model.name) }
                     @if let Some(text) = &model.settings.description { div.muted.brief { (format!("{text:.200}")) } }
                 }
                 td { div.badges { @for (alias, number) in &model.aliases {
-                    a.badge.alias href={ "/models/" (model.name) "/versions/" (number) } { (alias) " → v" (number) }
+                    a.badge.alias href={ (parts::model_url(&model.name)) "/versions/" (number) } { (alias) " → v" (number) }
                 } } }
                 td.num { (count(model.versions)) }
                 td.num { (bytes(model.logical_bytes)) }

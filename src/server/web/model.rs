@@ -33,7 +33,7 @@ pub async fn model(State(app): State<App>, route: Route, Query(position): Query<
     let versions = window.keyed(versions, |version| version.version);
     let mut metrics: Vec<_> = app.registry.models.model_metrics(&model.name, None).await?.metrics.into_iter().collect();
     metrics.sort_by_key(|(_, series)| std::cmp::Reverse(series.series.len()));
-    let path = format!("/models/{}", model.name);
+    let path = parts::model_url(&model.name);
     let uploaded = model.logical_bytes;
     let stored = model.stored_bytes;
     let body = html! {

@@ -7,11 +7,15 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use crate::analysis::printable;
-use crate::records::{Status, Time, VersionRef};
+use crate::records::{ModelName, Status, Time, VersionRef};
 use crate::tensor::Real;
 
+pub fn model_url(model: &ModelName) -> String {
+    format!("/models/{}", model.segment())
+}
+
 pub fn version_url(at: &VersionRef) -> String {
-    format!("/models/{}/versions/{}", at.model, at.reference)
+    format!("{}/versions/{}", model_url(&at.model), at.reference)
 }
 
 /// A URL with those of the parameters that have a value.

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::parts::snippet;
+use super::parts::{snippet, version_url};
 use crate::records::{Version, VersionRef};
 
 fn curl(auth: bool) -> &'static str {
@@ -16,7 +16,8 @@ pub fn publish(origin: &str, auth: bool) -> String {
 /// Ways to load a version, by the reference that its page was asked for: an alias stays an alias.
 pub fn loading(origin: &str, auth: bool, at: &VersionRef, version: &Version) -> Markup {
     let VersionRef { model, reference } = at;
-    let route = format!("{origin}/v1/models/{model}/versions/{reference}");
+    let route = format!("{origin}/v1{}", version_url(at));
+    let file = format!("{}.safetensors", model.file_stem());
     let torch = format!(
         "import {}requests, torch\n\n\
          link = requests.post(\n    \"{route}/links?format=pt\",\n{})\n\
@@ -30,8 +31,8 @@ pub fn loading(origin: &str, auth: bool, at: &VersionRef, version: &Version) -> 
         format!("import os\nos.environ[\"HF_ENDPOINT\"] = \"{origin}/hf\"  # before the import below\n{token}\n{code}")
     };
     let mut ways = vec![
-        ("curl", format!("{} -o {model}.safetensors '{route}/download'", curl(auth))),
-        ("Command line", format!("statehouse pull {at} -o {model}.safetensors --url '{origin}'")),
+        ("curl", format!("{} -o {file} '{route}/download'", curl(auth))),
+        ("Command line", format!("statehouse pull {at} -o {file} --url '{origin}'")),
         ("PyTorch", torch),
         (
             "huggingface_hub",

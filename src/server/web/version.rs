@@ -33,7 +33,7 @@ pub async fn version(
     let is_ready = version.status == Status::Ready;
     let body = html! {
         div.heading {
-            h1 { a href={ "/models/" (version.model) } { (version.model) } span.muted { " / " } "v" (version.version) }
+            h1 { a href=(parts::model_url(&version.model)) { (version.model) } span.muted { " / " } "v" (version.version) }
             div.badges { (parts::status(version.status)) (parts::aliases(&version.aliases)) (parts::tags(&version.tags)) }
             @if let Some(parent) = &version.parent.clone().or(summary.sources().first().map(ToString::to_string)) {
                 a.button href=(url("/diff", &[("from", parent), ("to", &version.at().to_string())])) { "Compare with " (parent) }
