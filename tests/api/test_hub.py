@@ -1,130 +1,20 @@
-"""`/hf`, through the real huggingface_hub, transformers and timm."""
+"""Reading through `/hf`, with the real huggingface_hub."""
 
+import hashlib
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import HfApi, errors
+from huggingface_hub import errors
 from support.checkpoints import assert_same, cast, prefixed, randn, saved, state
-from support.client import Client, ok, problem, version_path
+from support.client import Client, ok, problem, version_path, warning_codes
+from support.hub import commit, hub, resolve, snapshot, weights
+from support.models import derive
+from support.operations import mint
 
 CONFIG = b'{"hidden": 4}'
-
-# These libraries read HF_ENDPOINT and HF_TOKEN on import, so they get a process of their own.
-USER = """
-import sys, pathlib, requests, os, torch, timm, transformers as tf
-
-url, token, home = sys.argv[1], sys.argv[2], pathlib.Path(sys.argv[3])
-def publish(name, files, **query):
-    parts = [("file", (file.name, file.read_bytes())) for file in files]
-    headers = {"Authorization": f"Bearer {token}"}
-    requests.post(f"{url}/v1/models/{name}/versions", files=parts, params=query, headers=headers).raise_for_status()
-
-def gpt(seed, name, width):
-    torch.manual_seed(seed)
-    config = tf.GPT2Config(n_layer=2, n_head=2, n_embd=width, n_positions=16, vocab_size=40, bos_token_id=0,
-                           eos_token_id=0)
-    model, folder = tf.GPT2LMHeadModel(config).eval(), home / f"{name}-{seed}"
-    config.save_pretrained(folder)
-    tf.BertTokenizer(vocab={word: i for i, word in enumerate("[PAD] [UNK] [CLS] [SEP] [MASK] a b".split())}
-                     ).save_pretrained(folder)
-    wrapped = {f"module.{key}": value for key, value in model.state_dict().items()}
-    torch.save({"state_dict": wrapped, "epoch": 3}, folder / "epoch_3.pt")
-    publish(name, folder.iterdir(), alias="prod" if seed == 1 else "staging")
-    return model
-
-ids, results = torch.tensor([[2, 5, 6, 3]]), {}
-def load(case, source, name, **options):
-    model, info = tf.AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
-    results[case] = {
-        "actual": model.eval()(ids).logits, "expected": source(ids).logits,
-        "complaints": [key for keys in info.values() for key in keys],
-        "tied": model.lm_head.weight is model.transformer.wte.weight,
-    }
-
-first, second, large = gpt(1, "gpt", 8), gpt(2, "gpt", 8), gpt(1, "large", 256)
-load("alias", first, "gpt", revision="prod")
-load("main", second, "gpt")
-load("sharded", large, "large")
-load("fp16", first.half().float(), "gpt", revision="prod", variant="fp16", dtype=torch.float32)
-load("sharded fp16", large.half().float(), "large", variant="fp16", dtype=torch.float32)
-results["tokens"] = tf.AutoTokenizer.from_pretrained("gpt", revision="prod")("a b")["input_ids"]
-
-config = tf.LlamaConfig(vocab_size=40, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
-llama = tf.LlamaForCausalLM(config).eval()
-llama.save_pretrained(home / "llama")
-publish("llama", (home / "llama").iterdir())
-body, headers = {"op": "quantize", "from": ["llama"], "scheme": "int8"}, {"Authorization": f"Bearer {token}"}
-requests.post(f"{url}/v1/models/llama-int8/derivations", json=body, headers=headers).raise_for_status()
-results["quantized"] = tf.AutoModelForCausalLM.from_pretrained("llama-int8")(ids).logits, llama(ids).logits
-
-vision, image = timm.create_model("test_resnet", num_classes=3).eval(), torch.randn(1, 3, 32, 32)
-timm.models._hub.save_for_hf(vision, home / "vision", safe_serialization=False)
-publish("vision", (home / "vision").iterdir(), alias="prod")
-results["timm"] = timm.create_model("hf-hub:vision@prod", pretrained=True).eval()(image), vision(image)
-results["fetched"] = [f"{path.parents[2].name}/{path.name}" for path in home.glob("hf/hub/*/snapshots/*/*")]
-torch.save(results, home / "results.pt")
-"""
-
-
-def token(deployment, *flags):
-    made = deployment.run("token", "create", *flags)
-    assert made.returncode == 0, made.stderr
-    return made.stdout.strip()
-
-
-def hub(server, token=False):
-    return HfApi(endpoint=f"{server.url}/hf", token=token)
-
-
-def snapshot(server, model, cache, **options):
-    folder = Path(hub(server).snapshot_download(model, cache_dir=cache, **options))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def resolve(server, model, file, revision="main", method="GET", **options):
-    return server.request(method, f"/hf/{model}/resolve/{revision}/{file}", **options)
-
-
-def weights(server, model, file="model.safetensors", revision="main"):
-    return safetensors.torch.load(ok(resolve(server, model, file, revision)).content)
-
-
-def test_transformers_and_timm_give_the_outputs_of_the_source(embedded_deployment, tmp_path):
-    writer, reader = (token(embedded_deployment, "--scope", scope) for scope in ("write", "read"))
-    server = embedded_deployment.serve("--auth", "--hf-shard-size", "2500KB")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"{server.url}/hf",
-        "HF_TOKEN": reader,
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    command = [sys.executable, "-c", USER, server.url, writer, tmp_path]
-    run = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stderr[-6000:]
-
-    results = torch.load(tmp_path / "results.pt")
-    for case in ("alias", "main", "sharded", "fp16", "sharded fp16"):
-        result = results[case]
-        assert torch.equal(result["actual"], result["expected"]), case
-        assert (case, result["complaints"], result["tied"]) == (case, [], True)
-    for one, other in (("alias", "main"), ("alias", "fp16"), ("sharded", "sharded fp16")):
-        assert not torch.equal(results[one]["actual"], results[other]["actual"])
-    assert results["tokens"] == [2, 5, 6, 3]
-    assert torch.equal(*results["timm"])
-    assert torch.allclose(*results["quantized"], atol=0.01) and not torch.equal(*results["quantized"])
-    assert {
-        "models--gpt/model.fp16.safetensors",
-        "models--large/model.safetensors.index.json",
-        "models--large/model.safetensors.index.fp16.json",
-        "models--vision/model.safetensors",
-    } <= set(results["fetched"])
 
 
 def test_a_snapshot_holds_the_normalized_weights_once_and_the_side_files(server, model, tmp_path):
@@ -300,16 +190,84 @@ def test_a_commit_outlives_edits_but_not_its_version(embedded, model):
 
 
 def test_tokens_reach_only_their_models(embedded_deployment):
-    writer = token(embedded_deployment, "--scope", "write")
-    limited = token(embedded_deployment, "--scope", "read", "--model", "open-*", "--name", "laptop")
+    writer = mint(embedded_deployment, "write")
+    limited = mint(embedded_deployment, "read", "--model", "open-*", "--name", "laptop")
     server = embedded_deployment.serve("--auth")
     for name in ("open-1", "closed"):
         Client(server.url, writer).publish(name, state())
     assert hub(server, limited).list_repo_files("open-1") == ["model.safetensors"]
+    assert hub(server, limited).get_paths_info("open-1", ["model.safetensors"])[0].size > 0
     assert hub(server, limited).whoami()["name"] == "laptop"
     with pytest.raises(errors.HfHubHTTPError, match="HF_TOKEN"):
         hub(server).model_info("open-1")
     assert ok(resolve(server, "open-1", "model.safetensors", method="HEAD"), 401).headers["X-Error-Message"]
-    routes = ["", "/revision/main", "/tree/main", "/refs", "/auth-check"]
+    routes = ["", "/revision/main", "/tree/main", "/refs", "/auth-check", "/commits/main"]
     for path in [*(f"/hf/api/models/closed{route}" for route in routes), "/hf/closed/resolve/main/model.safetensors"]:
         problem(Client(server.url, limited).get(path), 403, "closed")
+
+
+def test_history_and_listing(server, model):
+    api = hub(server)
+    server.publish(f"{model}%2Fb", state(), alias="prod")
+    commit(server, f"{model}/b", {"a.txt": b"a"}, commit_message="Title", commit_description="More")
+    server.publish(f"{model}%2Fa", state())
+    history = api.list_repo_commits(f"{model}/b")
+    assert [(entry.title, entry.message) for entry in history] == [("Title", "More"), ("Version 1", "")]
+    assert [entry.commit_id for entry in history] == [api.model_info(f"{model}/b", revision=v).sha for v in ("2", "1")]
+    assert len(api.list_repo_commits(f"{model}/b", revision="prod")) == 1
+    assert [entry.id for entry in api.list_models(author=model)] == [f"{model}/a", f"{model}/b"]
+    assert [entry.id for entry in api.list_models(search=f"{model}/B")] == [f"{model}/b"]
+    assert [entry.id for entry in api.list_models(author=model, sort="last_modified", limit=1)] == [f"{model}/a"]
+    assert list(api.list_models(author=model, filter="text-generation")) == []
+
+
+def test_a_listing_states_the_sha256_of_what_is_served(embedded, model):
+    embedded.publish_files(
+        model, {"w.pt": saved(state()), "config.json": b'{"dtype": "x"}', "a.txt": b""}, dtype="bf16"
+    )
+    for entry in hub(embedded).list_repo_tree(model):
+        assert entry.lfs.sha256 == hashlib.sha256(resolve(embedded, model, entry.path).content).hexdigest()
+
+
+def test_the_configuration_states_the_cast_but_the_upload_stays(embedded, model):
+    config = b'{"torch_dtype": "float32", "limit": Infinity, "text_config": {"dtype": "float32"}, "a": {"dtype": 1}}'
+    files = {"w.pt": saved(state()), "config.json": config, "other/config.json": config}
+
+    def served(dtype):
+        return {"torch_dtype": dtype, "limit": float("inf"), "text_config": {"dtype": dtype}, "a": {"dtype": 1}}
+
+    embedded.publish_files(model, files, dtype="bf16")
+    assert json.loads(resolve(embedded, model, "config.json").content) == served("bfloat16")
+    assert resolve(embedded, model, "other/config.json").content == config
+    assert embedded.get(f"{version_path(model)}/files/config.json").content == config
+    derive(embedded, model, {"op": "average", "from": [model, model]})
+    assert json.loads(resolve(embedded, model, "config.json").content) == served("bfloat16")
+    # Loading it all in fp16 could make the kept tensor infinite.
+    embedded.publish_files(model, files, dtype="fp16", keep="fc.bias")
+    assert resolve(embedded, model, "config.json").content == config
+
+
+def test_an_adapter_is_pinned_to_its_base(embedded, model):
+    adapter = f"{model}-lora"
+
+    def publish(seed, name=model, revision=None, **options):
+        config = json.dumps({"base_model_name_or_path": name, "revision": revision}).encode()
+        files = {"adapter_model.bin": saved({"a": randn(2, seed=seed)}), "adapter_config.json": config}
+        version = embedded.publish_files(adapter, files, **options)
+        assert embedded.get(f"{version_path(adapter)}/files/adapter_config.json").content == config
+        served = resolve(embedded, adapter, "adapter_config.json").json()
+        return version.get("base"), version["parent"], served["revision"], warning_codes(version)
+
+    for seed in range(3):
+        embedded.publish(model, state(seed), **({"alias": "prod"} if seed == 1 else {}))
+    one, two, three = (f"{model}@{number}" for number in (1, 2, 3))
+    assert publish(0, "public/base") == (None, None, None, [])
+    assert publish(1, "./local", parent=f"{model}@prod") == (two, two, "v2", [])
+    assert publish(1, "./local", parent=one) == (one, one, "v1", [])
+    assert publish(2, parent=adapter) == (one, f"{adapter}@3", "v1", [])
+    assert publish(3, f"_/{model}") == (three, three, "v3", ["base_not_pinned"])
+    assert publish(4, revision="prod") == (two, two, "v2", ["base_not_pinned"])
+    assert publish(5, revision="absent") == (None, f"{adapter}@6", "absent", ["base_not_pinned"])
+    assert publish(6, revision=hub(embedded).model_info(model, revision="v1").sha) == (one, one, "v1", [])
+    commit(embedded, adapter, {"adapter_config.json": json.dumps({"base_model_name_or_path": model, "r": 1}).encode()})
+    assert resolve(embedded, adapter, "adapter_config.json").json()["revision"] == "v1"

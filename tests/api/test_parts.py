@@ -3,8 +3,8 @@
 import argparse
 import io
 import json
-import re
 import tarfile
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -223,14 +223,40 @@ def test_a_folder_with_only_a_flax_model_says_so(embedded, model):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_pt2_archive_is_named_and_the_advice_gives_the_weights(embedded, model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    net = nn.Linear(3, 2)
-    torch.export.save(torch.export.export(net, (randn(1, 3),)), "net.pt2")
-    detail = problem(embedded.upload(model, (tmp_path / "net.pt2").read_bytes()), 422, ".pt2")["detail"]
-    exec(re.search(r"`(torch\.save.*)`", detail)[1], {"torch": torch, "path": "net.pt2"})
-    embedded.publish(model, (tmp_path / "model.pt").read_bytes())
+def test_a_pt2_archive_gives_its_state_dict_unless_it_is_beside_a_checkpoint(embedded, model):
+    class Exported(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.mask
+
+    net = Exported(nn.Linear(3, 3), nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+    net[1].weight = net[0].weight
+    net.register_buffer("mask", torch.ones(3), persistent=False)
+    net.register_buffer("part", randn(10)[2:5])
+    for dtype in (
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "float16",
+        "float64",
+        "complex64",
+        "bool",
+        "bfloat16",
+        "float8_e5m2",
+    ):
+        net.register_buffer(f"as_{dtype}", (9 * randn(4, 2)).abs().to(getattr(torch, dtype)).t())
+    archive = io.BytesIO()
+    torch.export.save(torch.export.export(net, (randn(2, 3),)), archive)
+    version = embedded.publish(model, archive.getvalue())
     assert_same(embedded.weights(model), net.state_dict())
+    assert version["format"] == "torch-export" and "`mask`" in warned(version)
+    embedded.publish_files(model, {"net.pt2": archive.getvalue(), "last.pt": saved(state())})
+    assert_same(embedded.weights(model), state())
+
+    older = io.BytesIO()
+    with zipfile.ZipFile(older, "w") as entries:
+        entries.writestr("serialized_exported_program.json", "{}")
+    problem(embedded.upload(model, older.getvalue()), 422, ".pt2", "torch.export.load")
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])

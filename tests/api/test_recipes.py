@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs
@@ -18,24 +16,15 @@ import torch
 import yaml
 from support.checkpoints import assert_same, cast, state
 from support.client import Client, ok
-from support.deployment import ROOT, binary, environment
+from support.deployment import ROOT
 from support.models import files_of, tiny, trained, write_files
 from support.process import Process
-
-
-def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert found, f"{page} has no {language} block"
-    return found
+from support.recipes import blocks, user_environment
 
 
 @pytest.fixture
 def env(tmp_path):
-    """An environment with the binary under test, and this Python, first on its path."""
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/statehouse").symlink_to(binary())
-    path = os.pathsep.join([str(tmp_path / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
-    return environment({"PATH": path, "STATEHOUSE_STATE_DIR": str(tmp_path / "state")})
+    return user_environment(tmp_path)
 
 
 @pytest.fixture

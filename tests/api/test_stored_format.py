@@ -13,6 +13,7 @@ import safetensors.torch
 from support.checkpoints import assert_same, randn, saved
 from support.client import Client, ok, problem
 from support.deployment import ROOT, Deployment
+from support.hub import served_files
 from support.operations import await_recorded, collect, delta_chunks, described, fsck, packs, recover
 from support.process import wait_until
 from support.services import SERVERS
@@ -57,6 +58,8 @@ def assert_content(client, expected):
         tensors = safetensors.torch.load(ok(client.get(download["path"], **download["query"])).content)
         assert described(tensors) == download["tensors"], download["path"]
     problem(client.download("cast", 2, format="original"), 410)
+    for commit, served in expected.get("commits", {}).items():
+        assert served_files(client, *commit.split("@")) == served, commit
 
 
 def test_everything_reads_back_and_then_outlives_the_database(stored):

@@ -26,7 +26,7 @@ def test_model_names_are_case_sensitive(server, model):
     assert_same(server.weights(longest), state(0))
 
 
-@pytest.mark.parametrize("name", ["-x", ".x", "_x", "a b", "a@1", "a%2Fb", "caf\u00e9", "x" * 97])
+@pytest.mark.parametrize("name", ["-x", ".x", "_x", "a b", "a@1", "caf\u00e9", "x" * 97])
 def test_a_malformed_model_name_is_refused(embedded, name):
     problem(embedded.upload(name, state()), 400, "model name")
 

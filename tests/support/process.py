@@ -41,14 +41,14 @@ class Process:
     def log(self):
         return self._stderr.read_text(errors="replace")
 
-    def wait_until(self, probe, what):
+    def wait_until(self, probe, what, timeout=60):
         """Like `wait_until`, but fails at once, with the log, if the child exits."""
 
         def while_alive():
             assert self.child.poll() is None, f"exit status {self.child.returncode} before {what}:\n{self.log}"
             return probe()
 
-        return wait_until(while_alive, what)
+        return wait_until(while_alive, what, timeout)
 
     def stop(self, how=signal.SIGTERM):
         """Signal the child, wait for it, and return its exit status."""

@@ -48,6 +48,8 @@ impl Derive {
     async fn default_base(&self, sources: &mut Sources, caller: &Caller) -> Result<Version> {
         let adapter = &sources.versions[0];
         if let Some(at) = &adapter.summary.base {
+            let guessed = adapter.summary.warnings.iter().filter(|warning| warning.code == "base_not_pinned");
+            sources.warnings.extend(guessed.cloned());
             return self.reach(at, caller).await;
         } else if let Some(at) = adapter.parent.as_ref().and_then(|parent| parent.parse::<VersionRef>().ok()) {
             let parent = self.catalog.read().await?.version(&at).await?;
