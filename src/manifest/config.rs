@@ -12,6 +12,7 @@ use crate::tensor::Dtype;
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const TRAINER_STATE: &str = "trainer_state.json";
 pub const LARGEST_CONFIG: u64 = 16 << 20;
 
 const LAYER_COUNTS: [&str; 4] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers"];

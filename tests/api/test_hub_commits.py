@@ -195,7 +195,7 @@ def test_a_branch_is_an_alias_with_its_gate(server, model):
     api = hub(server)
     server.publish_files(model, {"w.pt": saved(state())}, alias="prod", **{"metric.top1": 0.5})
     server.publish(model, state(1))
-    ok(server.put(f"/v1/models/{model}/aliases/prod/gate", json={"finite": True, "metrics": {"top1": {}}}))
+    ok(server.put(f"/v1/models/{model}/aliases/prod/gate", json={"finite": True, "metrics": [{"name": "top1"}]}))
     commit(server, model, {"README.md": b"# Card"}, revision="prod")
     assert server.version(model, "prod")["version"] == 3
     assert_same(weights(server, model, revision="prod"), state())
@@ -287,6 +287,7 @@ def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deplo
 
     large = {"w": torch.zeros(17 << 20), "b": randn(5)}
     files = {"model.safetensors": safetensors.torch.save(large)}
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     with pytest.raises(Exception, match="HF_HUB_DISABLE_XET=1"):
         commit(server, "team/large", files, writer)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)

@@ -117,11 +117,11 @@ def test_an_import_brings_everything_and_can_be_run_again(mlflow, embedded, mode
     assert embedded.version(model, "champion")["version"] == 3
     assert embedded.version(model, 1)["tags"]["approved"] == "yes"
 
-    proxy = f"{mlflow}/api/2.0/mlflow-artifacts/artifacts"
-    ok(requests.put(f"{proxy}/loose/notes.txt", data=b"no weights", timeout=60))
-    ok(requests.put(f"{proxy}/good/w.pt", data=(tmp_path / "w.pt").read_bytes(), timeout=60))
-    for folder in ("loose", "good"):
-        change("model-versions/create", source=f"mlflow-artifacts:/{folder}")
+    for name, data in (("notes.txt", b"no weights"), ("w.pt", (tmp_path / "w.pt").read_bytes())):
+        info = change("runs/create", experiment_id="0")["run"]["info"]
+        folder = info["artifact_uri"].removeprefix("mlflow-artifacts:/")
+        ok(requests.put(f"{mlflow}/api/2.0/mlflow-artifacts/artifacts/{folder}/{name}", data=data, timeout=60))
+        change("model-versions/create", source=info["artifact_uri"], run_id=info["run_id"])
     embedded.publish(model, {"own": torch.ones(1)}, alias="champion")
     errors = run("--as", model, status=3).stderr
     assert "version 8 was not imported" in errors and f"stays at {model}@8" in errors

@@ -167,7 +167,7 @@ def diffusers_loads_each_component(user):
     source = diffusers.LDMPipeline(diffusers.VQModel(**sizes), unet, diffusers.DDIMScheduler())
     with user.writing():
         source.push_to_hub("team/ldm")
-    for options, dtype in (({}, torch.float32), ({"variant": "fp16", "torch_dtype": torch.float16}, torch.float16)):
+    for options, dtype in (({}, torch.float32), ({"variant": "fp16", "dtype": torch.float16}, torch.float16)):
         pipeline = diffusers.DiffusionPipeline.from_pretrained("team/ldm", **options)
         for name in ("unet", "vqvae"):
             assert_same(getattr(pipeline, name).state_dict(), cast(getattr(source, name).state_dict(), dtype))
@@ -185,7 +185,9 @@ def the_hf_command_uploads_and_verifies(user):
     assert_loads(network, "team/cli", revision="dev")
     cached = Path(hub.hf_hub_download("team/cli", "model.safetensors")).resolve()
     cached.chmod(0o644)
-    cached.write_bytes(cached.read_bytes()[:-1] + b"?")
+    content = bytearray(cached.read_bytes())
+    content[-1] ^= 1
+    cached.write_bytes(content)
     assert hf("cache", "verify", "team/cli") != 0
 
 

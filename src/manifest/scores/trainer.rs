@@ -2,13 +2,14 @@
 
 use super::Scores;
 use crate::formats::{ReadError, Upload, limits, python_json, sibling};
+use crate::manifest::TRAINER_STATE;
 use crate::normalize::Opened;
 use crate::records::Goal;
 use crate::tensor::Value;
 
 pub(super) fn read(upload: &Upload, opened: &Opened, scores: &mut Scores) -> Result<(), ReadError> {
     let beside = |name: &str| sibling(&opened.checkpoint.name, name);
-    let Some(file) = upload.file(&beside("trainer_state.json")) else { return Ok(()) };
+    let Some(file) = upload.file(&beside(TRAINER_STATE)) else { return Ok(()) };
     let state = python_json(&file.region.head(limits::STRUCTURE_BYTES / 4)?).unwrap_or_default();
     let arguments = opened.others.iter().find(|other| other.name == beside("training_args.bin"));
     let argument = |name: &str| arguments?.root.get(name);

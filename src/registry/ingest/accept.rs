@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{IngestError, Options, Publish};
 use crate::convert::CastPlan;
-use crate::manifest::{Inspection, Item, Manifest, Scores, Weight};
+use crate::manifest::{Inspection, Item, Manifest, Scores, TRAINER_STATE, Weight};
 use crate::records::{
     CastInfo, Digest, Goal, Kept, Label, Purpose, Recipe, Status, Summary, Target, Time, Version, VersionIds, Warning,
     quoted, split_path,
@@ -161,7 +161,7 @@ fn describe_cast(summary: &mut Summary, manifest: &Manifest, recipe: &Recipe, pl
         *summary.weights.dtypes.entry(dtype).or_default() += 1;
     }
     summary.warnings.extend(plan.warnings.clone());
-    let is_resumable = summary.files.iter().any(|file| split_path(&file.name).1 == "trainer_state.json");
+    let is_resumable = summary.files.iter().any(|file| split_path(&file.name).1 == TRAINER_STATE);
     if is_resumable && recipe.dtype != Target::Fp32 && !plan.conversions.is_empty() {
         let message = "a Trainer that resumes from this version's `/hf` folder would start from the rounded weights; resume from the uploaded files, which `pull --format original` gives unless `keep_original=false`";
         summary.warnings.push(Warning::new("rounded_resume", message));

@@ -1,23 +1,16 @@
 //! Makes a version of a commit: the files of its branch, with its changes.
-//!
-//! A commit that leaves the weights alone amends the version. Any other is a publish of its own files and of those that
-//! stay, as clients see them.
 
 use super::Commit;
-use super::layout::{Component, Edition, Layout};
+use super::edit::Edit;
+use super::layout::{Edition, Layout};
 use super::upload::INLINE_BYTES;
-use crate::formats::{Upload, sibling};
-use crate::manifest::CONFIG;
-use crate::normalize::{MODULE_INDEX, ModelSave, PIPELINE_INDEX, is_usual_name};
-use crate::records::{Cause, Digest, FileInfo, Reference, Version, VersionRef, Warning, quoted, split_path};
-use crate::registry::{
-    AliasRequest, Amendment, Draft, Error, Follows, Head, IngestError, NumberOrText, Publish, Published, Stopwatch,
-};
+use crate::formats::Upload;
+use crate::records::{Digest, FileInfo, Reference, VersionRef, Warning, quoted};
+use crate::registry::{Draft, Error, Follows, Head, IngestError, Publish, Published, Stopwatch};
 use crate::server::api::{Answer, App, Problem};
 
 /// How often a commit is tried on a branch that others are moving.
 const ATTEMPTS: usize = 16;
-const TRAINER_STATE: &str = "trainer_state.json";
 
 pub enum Deleted {
     File(String),
@@ -35,7 +28,7 @@ pub struct Changes {
 }
 
 /// What became of a commit, and what its sender should know.
-type Outcome = (Head, Vec<Warning>);
+pub type Outcome = (Head, Vec<Warning>);
 
 impl Changes {
     pub fn to(branch: VersionRef) -> Self {
@@ -143,7 +136,7 @@ impl Changes {
     }
 }
 
-fn outcome_of(Published { version, .. }: Published, known: &[Warning]) -> Outcome {
+pub fn outcome_of(Published { version, .. }: Published, known: &[Warning]) -> Outcome {
     let warnings = version.summary.warnings.iter().filter(|warning| !known.contains(warning)).cloned().collect();
     (Head::Version(version.into()), warnings)
 }
@@ -164,134 +157,4 @@ async fn publish_first(
         draft.add(&file.name, futures_util::stream::iter([Ok(bytes.into())])).await?;
     }
     Ok(outcome_of(ingest.publish(draft, &mut Stopwatch::default()).await?, &[]))
-}
-
-/// A commit on a version.
-struct Edit<'a> {
-    app: &'a App,
-    previous: &'a Version,
-    layout: Layout<'a>,
-    /// Of the files that clients see, without the variant.
-    paths: Vec<String>,
-    added: &'a Upload,
-    /// The saves among the added files that hold a model.
-    models: &'a [ModelSave],
-    deleted: Vec<String>,
-}
-
-impl Edit<'_> {
-    fn is_known(&self, file: &FileInfo) -> bool {
-        self.previous.summary.file(&file.name) == Some(file)
-    }
-
-    /// Whether a library, or a publish of both, would take a new save instead of a component's weights.
-    fn displaces(&self, save: &ModelSave, component: &Component) -> bool {
-        let name = &save.files[0].name;
-        let folder = split_path(name).0;
-        let is_lone = self.layout.components.len() == 1;
-        let is_in_place = folder == component.folder() || (is_lone && folder.is_empty());
-        let is_lesser = if save.is_export {
-            save.format.as_ref().is_some_and(|format| *format != self.previous.summary.format)
-        } else {
-            is_usual_name(&component.checkpoint)
-                && !is_usual_name(name)
-                && save.format.is_some()
-                && save.files.len() == 1
-        };
-        *name == component.checkpoint || (is_in_place && !is_lesser)
-    }
-
-    /// Whether the commit deletes or overwrites one of a component's files, as it is served or as it was uploaded.
-    fn touches(&self, component: &Component) -> bool {
-        let is_own = |name: &str| self.layout.components.len() == 1 || split_path(name).0 == component.folder();
-        let uploaded = self.layout.checkpoint_files.iter().map(|file| &file.name).filter(|name| is_own(name));
-        let served = self.paths.iter().filter(|path| component.lists(path));
-        let is_overwritten = |name: &str| self.added.file(name).is_some_and(|file| !self.is_known(&file.info()));
-        uploaded
-            .chain(served)
-            .any(|name| (self.deleted.contains(name) && self.added.file(name).is_none()) || is_overwritten(name))
-    }
-
-    fn has_index(&self) -> bool {
-        let has = |name: &str| self.added.file(name).is_some() || self.previous.summary.file(name).is_some();
-        has(PIPELINE_INDEX) || has(MODULE_INDEX)
-    }
-
-    fn changes_weights(&self) -> bool {
-        let components = &self.layout.components;
-        let is_change = |save: &ModelSave| {
-            let name = &save.files[0].name;
-            let may_be_component = self.has_index() && is_usual_name(name) && name.matches('/').count() == 1;
-            may_be_component || components.iter().any(|component| self.displaces(save, component))
-        };
-        let mut new = self.models.iter().filter(|save| !save.files.iter().all(|file| self.is_known(file)));
-        new.any(is_change) || components.iter().any(|component| self.touches(component))
-    }
-
-    /// Nothing, if the branch has moved.
-    async fn amend(self, publish: &Publish) -> Answer<Option<Outcome>> {
-        let registry = &self.app.registry;
-        let previous = self.previous;
-        let files = self.added.files.iter().filter(|file| !self.is_known(&file.info())).cloned().collect();
-        let is_gone = |name: &&String| self.added.file(name).is_none() && previous.summary.file(name).is_some();
-        let deleted = Vec::from_iter(self.deleted.iter().filter(is_gone).cloned());
-        let checkpoint = &self.layout.components[0].checkpoint;
-        let amendment = Amendment { previous, checkpoint, added: Upload { files }, deleted: &deleted };
-        if amendment.added.files.is_empty() && deleted.is_empty() {
-            for alias in publish.options.alias.iter().filter(|alias| !previous.aliases.contains(&alias.to_string())) {
-                let request =
-                    AliasRequest { version: Some(NumberOrText::Number(previous.version)), ..Default::default() };
-                registry
-                    .promote
-                    .move_alias(&publish.model, alias, request, Cause::Publish, &publish.caller.name)
-                    .await?;
-            }
-            return Ok(Some((Head::Version(previous.clone().into()), Vec::new())));
-        }
-        match registry.ingest.amend(publish, amendment).await {
-            Err(Error::Ingest(IngestError::BranchMoved(_))) => Ok(None),
-            published => Ok(Some(outcome_of(published?, &previous.summary.warnings))),
-        }
-    }
-
-    async fn publish(self, mut publish: Publish, draft: Draft<'_>) -> Answer<Outcome> {
-        let export = &self.app.registry.export;
-        let components = &self.layout.components;
-        let is_replaced = |component: &&Component| {
-            self.touches(component) || self.models.iter().any(|save| self.displaces(save, component))
-        };
-        let replaced = Vec::from_iter(components.iter().filter(is_replaced));
-        if self.models.is_empty() && replaced.len() == components.len() && self.added.files.is_empty() {
-            let detail = format!("a version must have weights; to be rid of these, delete `{}`", self.previous.at());
-            return Err(Problem::new(422, "no_checkpoint", detail));
-        }
-        // Weights that stay as side files must not be taken for the new ones, or in their place.
-        let successors = Vec::from_iter(self.models.iter().filter(|save| self.displaces(save, &components[0])));
-        if let ([only], false) = (&successors[..], self.has_index()) {
-            publish.options.reading.weights = Some(only.files[0].name.clone());
-        }
-
-        let mut draft = draft.decide(&publish);
-        let mut warnings = Vec::new();
-        for path in self.paths.iter().filter(|path| self.added.file(path).is_none() && !self.deleted.contains(path)) {
-            let is_beside =
-                |name: &str| replaced.iter().any(|component| *path == format!("{}{name}", component.folder()));
-            let file = if replaced.iter().any(|component| component.lists(path)) {
-                continue;
-            } else if successors.iter().any(|save| *path == sibling(&save.files[0].name, TRAINER_STATE)) {
-                let message = format!("`{path}` has the step and scores of the weights before, so it is left behind");
-                warnings.push(Warning::new("side_files_left", message));
-                continue;
-            } else if is_beside(CONFIG) {
-                // As it is served, it states the cast of the weights before.
-                export.prepare_file(self.previous, path).await?
-            } else {
-                self.layout.file(path).await?.ok_or_else(|| Error::not_found("file", path))?
-            };
-            let whole = 0..file.plan.len;
-            draft.add(path, export.stream(file, whole).await?).await?;
-        }
-        let (head, others) = outcome_of(self.app.registry.ingest.publish(draft, &mut Stopwatch::default()).await?, &[]);
-        Ok((head, [warnings, others].concat()))
-    }
 }

@@ -3,6 +3,7 @@
 
 mod changes;
 mod commit;
+mod edit;
 mod errors;
 mod files;
 mod layout;
