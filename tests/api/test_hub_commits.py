@@ -273,7 +273,7 @@ def test_one_component_can_be_replaced_or_added(embedded, model):
     assert resolve(embedded, model, "text_encoder/config.json").json() == {"dtype": "bfloat16"}
 
 
-def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deployment, monkeypatch):
+def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deployment, monkeypatch, caplog):
     deployment = embedded_deployment
     writer, reader = mint(deployment, "write", "--model", "team/*"), mint(deployment, "read")
     server = deployment.serve("--auth")
@@ -288,8 +288,9 @@ def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deplo
     large = {"w": torch.zeros(17 << 20), "b": randn(5)}
     files = {"model.safetensors": safetensors.torch.save(large)}
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
-    with pytest.raises(Exception, match="HF_HUB_DISABLE_XET=1"):
+    with pytest.raises(Exception, match="xet-write-token"):
         commit(server, "team/large", files, writer)
+    assert "set HF_HUB_DISABLE_XET=1" in caplog.text
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     commit(server, "team/large", files, writer)
     commit(server, "team/large", files | {"config.json": CONFIG}, writer)

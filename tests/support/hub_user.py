@@ -230,7 +230,7 @@ def a_trainer_resumes_where_it_was(user):
         with user.writing(), contextlib.suppress(Crash):
             recipe(index)(network, rows, name, output_dir=tempfile.mkdtemp(dir=user.home), **settings, **quiet)
         # The Trainer's pushes go on in the background.
-        hub.hf_api.api.run_as_future(lambda: None).result()
+        tf.utils.hub.hf_api().run_as_future(lambda: None).result()
         return network.state_dict(), len(steps)
 
     expected, _ = run(1, "unbroken")

@@ -17,7 +17,7 @@ use super::repositories::repository_url;
 use crate::cpu;
 use crate::manifest::flag;
 use crate::memory::Use;
-use crate::records::{Digest, Reference, VersionRef};
+use crate::records::{Digest, Reference, VersionRef, Warning};
 use crate::registry::{Draft, Error, Labels, Options, Publish, Result};
 use crate::server::api::extract::{JsonBody, Origin, Route};
 use crate::server::api::query::Query;
@@ -65,16 +65,20 @@ pub async fn preupload(
     route: Route,
     Query(target): Query<Target>,
     body: Body,
-) -> Answer<Json<Value>> {
+) -> Answer<Response> {
     app.registry.ingest.head(&branch(&route, &target)?).await?;
     let Announced { files } = serde_json::from_slice(&small_body(body, &app, 4 << 20).await?)
         .map_err(|error| Problem::invalid(format!("the body does not list files: {error}")))?;
     let total = files.iter().fold(0u64, |total, file| total.saturating_add(file.size));
+    let is_large = |file: &AnnouncedFile| total > INLINE_BYTES && file.size > SMALL_FILE_BYTES;
     let plan = |file: &AnnouncedFile| {
-        let mode = if total <= INLINE_BYTES || file.size <= SMALL_FILE_BYTES { "regular" } else { "lfs" };
+        let mode = if is_large(file) { "lfs" } else { "regular" };
         json!({"path": file.path, "uploadMode": mode, "shouldIgnore": false})
     };
-    Ok(Json(json!({"files": files.iter().map(plan).collect::<Value>()})))
+    // A client does not say whether it will try Xet, and does not show why that was refused.
+    let advice = Warning::new("xet_not_served", "if this upload fails at `xet-write-token`, set HF_HUB_DISABLE_XET=1");
+    let warnings = warn(files.iter().any(is_large).then_some(&advice));
+    Ok((warnings, Json(json!({"files": files.iter().map(plan).collect::<Value>()}))).into_response())
 }
 
 /// Clients ask before they commit a model card. Any will do here.
