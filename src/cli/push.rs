@@ -77,7 +77,7 @@ impl Push {
         if !self.saving.plain && !upload.files.is_empty() && client.takes_packets().await? {
             let base = self.saving.base.as_deref().and_then(base::list).unwrap_or_default();
             let packer = Packer::new(&client, upload.clone(), base, &self.options.reading).await?;
-            match self.send(&client, &Outgoing::Packets(packer), as_json).await.map_err(Failure::of) {
+            match self.send(&client, &Outgoing::Packets(packer.into()), as_json).await.map_err(Failure::of) {
                 Err(failure) if failure.is_proxys_limit() => {
                     progress::note("warning: a proxy refused one long request; sending plain bytes in shorter ones");
                 }

@@ -85,7 +85,7 @@ impl RemoteModel<'_> {
         let mut url = self.url(&["versions"]);
         url.set_query(Some(&serde_html_form::to_string(options)?));
         add_labels(&mut url, "tag", tags);
-        let outgoing = Outgoing::Packets(Packer::new(client, upload, Vec::new(), &options.reading).await?);
+        let outgoing = Outgoing::Packets(Packer::new(client, upload, Vec::new(), &options.reading).await?.into());
         let (status, answer) = Publisher { client, url, key: random_id() }.push(self.name, &outgoing).await?;
         Ok((Version::deserialize(answer).map_err(|error| client.unexpected(error))?, status.as_u16() == 201))
     }

@@ -18,7 +18,7 @@ use crate::records::ModelName;
 
 /// Files, and how they travel.
 pub enum Outgoing {
-    Packets(Packer),
+    Packets(Box<Packer>),
     /// As they are, each with its SHA-256.
     Plain(Upload, Transfer),
 }
@@ -26,7 +26,8 @@ pub enum Outgoing {
 impl Outgoing {
     pub fn upload(&self) -> &Upload {
         match self {
-            Self::Packets(Packer { upload, .. }) | Self::Plain(upload, _) => upload,
+            Self::Packets(packer) => &packer.upload,
+            Self::Plain(upload, _) => upload,
         }
     }
 }

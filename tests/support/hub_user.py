@@ -227,10 +227,11 @@ def a_trainer_resumes_where_it_was(user):
         network.register_forward_pre_hook(count)
         settings = {"max_steps": 4, "save_steps": 2, "logging_steps": 2, "per_device_train_batch_size": 1}
         quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": []}
-        with user.writing(), contextlib.suppress(Crash):
-            recipe(index)(network, rows, name, output_dir=tempfile.mkdtemp(dir=user.home), **settings, **quiet)
-        # The Trainer's pushes go on in the background.
-        tf.utils.hub.hf_api().run_as_future(lambda: None).result()
+        with user.writing():
+            with contextlib.suppress(Crash):
+                recipe(index)(network, rows, name, output_dir=tempfile.mkdtemp(dir=user.home), **settings, **quiet)
+            # The Trainer's pushes go on in the background.
+            tf.utils.hub.hf_api().run_as_future(lambda: None).result()
         return network.state_dict(), len(steps)
 
     expected, _ = run(1, "unbroken")
