@@ -16,6 +16,11 @@ from support.services import run_postgres, run_s3  # noqa: E402
 BACKENDS = ["embedded", "postgres-s3"]
 
 
+def pytest_collection_modifyitems(items):
+    """One worker starts with the tests that wait, while the others have work for every core."""
+    items.sort(key=lambda item: item.get_closest_marker("waits") is None)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with run_postgres() as service:
