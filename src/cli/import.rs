@@ -21,6 +21,8 @@ use crate::tensor::Real;
 /// The tags by which a later run knows what has been imported.
 const MODEL_TAG: &str = "mlflow.model";
 const VERSION_TAG: &str = "mlflow.version";
+/// A model that is registered anew, or on another server, has the same numbers.
+const CREATED_TAG: &str = "mlflow.creation_timestamp";
 /// It also keeps apart two versions that have the same files.
 const ORIGIN_FILE: &str = "mlflow_version.json";
 
@@ -132,8 +134,16 @@ impl FromMlflow {
     }
 }
 
+fn identity(source: &ModelVersion) -> [(&'static str, String); 3] {
+    [
+        (MODEL_TAG, source.name.clone()),
+        (VERSION_TAG, source.version.clone()),
+        (CREATED_TAG, source.creation_timestamp.to_string()),
+    ]
+}
+
 fn is_import_of(version: &Version, source: &ModelVersion) -> bool {
-    version.tags.get(MODEL_TAG) == Some(&source.name) && version.tags.get(VERSION_TAG) == Some(&source.version)
+    identity(source).iter().all(|(name, value)| version.tags.get(*name) == Some(value))
 }
 
 fn pairs(pairs: &[Pair]) -> BTreeMap<String, String> {
@@ -169,7 +179,7 @@ impl Importer<'_> {
         };
         self.target.add_to_log(&version, &self.log(source, &run, step).await?).await?;
         let mut tags = pairs(&source.tags);
-        tags.retain(|name, _| ![MODEL_TAG, VERSION_TAG].contains(&name.as_str()));
+        tags.retain(|name, _| ![MODEL_TAG, VERSION_TAG, CREATED_TAG].contains(&name.as_str()));
         if source.current_stage != "None" || version.tags.contains_key("mlflow.stage") {
             tags.insert("mlflow.stage".into(), source.current_stage.clone());
         }
@@ -183,9 +193,9 @@ impl Importer<'_> {
         files.push(origin_file(source, run)?);
         let description = Some(source.description.clone()).filter(|text| !text.is_empty());
         let options = Options { step, description, reading: self.reading.clone(), ..Options::default() };
-        let tags = [(MODEL_TAG, &source.name), (VERSION_TAG, &source.version), ("mlflow.run_id", &source.run_id)];
-        let tags = tags.into_iter().filter(|(_, value)| !value.is_empty());
-        let tags = Vec::from_iter(tags.map(|(name, value)| (Label(name.into()), value.clone())));
+        let run_tag = (!source.run_id.is_empty()).then(|| ("mlflow.run_id", source.run_id.clone()));
+        let tags = identity(source).into_iter().chain(run_tag);
+        let tags = Vec::from_iter(tags.map(|(name, value)| (Label(name.into()), value)));
         let (version, _) = self.target.publish(Upload { files }, &options, &tags).await?;
         output::warn(&version.summary.warnings);
         let sharing = self.sources.iter().filter(|other| other.run_id == source.run_id).count();
@@ -233,9 +243,7 @@ impl Importer<'_> {
         for entry in &registered.aliases {
             let alias = &entry.alias;
             let holder = self.existing.iter().find(|version| version.aliases.contains(alias));
-            if let Some(holder) =
-                holder.filter(|holder| !self.sources.iter().any(|source| is_import_of(holder, source)))
-            {
+            if let Some(holder) = holder.filter(|holder| holder.tags.get(MODEL_TAG) != Some(&registered.name)) {
                 progress::note(&format!("warning: alias `{alias}` stays at {}, which was not imported", holder.at()));
                 continue;
             }

@@ -18,7 +18,8 @@ use crate::client::pull::{Pulled, Puller};
 use crate::client::{Client, Failure, files, progress};
 use crate::formats::UploadedFile;
 use crate::formats::write::Format;
-use crate::manifest::{Download, Reading};
+use crate::manifest::{ADAPTER_CONFIG, Download, Reading};
+use crate::normalize::{MODULE_INDEX, PIPELINE_INDEX};
 use crate::records::{Reference, Version, VersionRef, check_file_name, quoted, split_path};
 use crate::registry::{Error, ExportError};
 use crate::server::is_weights_name;
@@ -156,7 +157,7 @@ impl Pull {
         let mut pulled = Vec::new();
         if self.format == Some(PullFormat::Hf) {
             let snapshot = Snapshot::of(client, version).await?;
-            self.refuse_strays(&snapshot.paths)?;
+            self.check_strays(&snapshot.paths)?;
             let targets = Vec::from_iter(snapshot.paths.iter().map(|name| (name.as_str(), self.output.join(name))));
             let mut base = base(&targets).await;
             for (name, path) in targets {
@@ -179,23 +180,37 @@ impl Pull {
         Ok(report(version, pulled, client.transferred() - before, as_json)?)
     }
 
-    /// A library would load an earlier version's weights, or its adapter, instead of or on top of these.
-    fn refuse_strays(&self, paths: &[String]) -> Result<()> {
-        let folders =
-            BTreeSet::from_iter(paths.iter().filter(|path| is_weights_name(path)).map(|path| split_path(path).0));
+    /// Libraries read whatever the folder has, so files that are left from another version can change what loads.
+    fn check_strays(&self, paths: &[String]) -> Result<()> {
         let mut strays = Vec::new();
-        for folder in folders {
+        for folder in BTreeSet::from_iter(paths.iter().map(|path| split_path(path).0)) {
             for entry in fs::read_dir(self.output.join(folder)).into_iter().flatten() {
-                strays.push(format!("{folder}{}", entry?.file_name().to_string_lossy()));
+                let entry = entry?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                let is_ignored = name.starts_with('.') || name.ends_with(".part") || name.ends_with(".part.etag");
+                if !is_ignored && !entry.path().is_dir() {
+                    strays.push(format!("{folder}{name}"));
+                }
             }
         }
-        strays.retain(|path| is_weights_name(path) && !paths.contains(path));
+        strays.retain(|path| !paths.contains(path));
+        strays.sort();
+
+        let output = self.output.display();
+        let chooses_weights = |path: &&String| {
+            is_weights_name(path) || [ADAPTER_CONFIG, MODULE_INDEX, PIPELINE_INDEX].contains(&split_path(path).1)
+        };
+        let refused = quoted(strays.iter().filter(chooses_weights));
         let detail = format!(
-            "{} has other weights, which a library might load instead: {}; remove them, or pull into another folder",
-            self.output.display(),
-            quoted(&strays)
+            "{output} has files by which a library might load other weights: {refused}; remove them, or pull into another folder"
         );
-        ensure!(strays.is_empty(), Failure::usage(detail));
+        ensure!(refused.is_empty(), Failure::usage(detail));
+        if !strays.is_empty() {
+            let names = quoted(&strays);
+            progress::note(&format!(
+                "warning: {output} has files that this version lacks, and a library may read: {names}"
+            ));
+        }
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! `push`: publishes files, or adds them to a draft.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
@@ -66,6 +66,10 @@ fn default_state_dir() -> Option<PathBuf> {
 impl Push {
     pub async fn run(self, as_json: bool) -> Result<()> {
         self.options.check()?;
+        let model = self.model.as_str();
+        if self.model.owner().is_some() && Path::new(model).is_file() {
+            bail!(Failure::usage(format!("`{model}` is a file, but the last argument must be the model's name")));
+        }
         if self.draft.is_some() && self.options.dry_run && !self.files.is_empty() {
             bail!(Failure::usage("--dry-run stores nothing, so it cannot add files to a draft; add them first"));
         }

@@ -23,6 +23,7 @@ pub struct Mlflow(pub Client);
 
 #[derive(Deserialize)]
 pub struct RegisteredModel {
+    pub name: String,
     pub description: Option<String>,
     #[serde(default)]
     pub aliases: Vec<Alias>,

@@ -20,6 +20,10 @@ const LAYER_LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
 /// Models with these settings share their layers, or store more than they count.
 const IRREGULAR: [&str; 2] = ["num_hidden_groups", "num_nextn_predict_layers"];
 
+pub fn is_adapter_name(checkpoint: &str) -> bool {
+    split_path(checkpoint).1.starts_with("adapter_")
+}
+
 /// What an adapter's configuration says of its base.
 pub struct StatedBase {
     pub name: String,
@@ -30,7 +34,7 @@ impl StatedBase {
     /// Nothing, unless the checkpoint is an adapter. A whole model may have one beside it.
     pub(super) fn of(upload: &Upload, checkpoint: &str) -> Result<Option<Self>, ReadError> {
         let beside = |name: &str| upload.file(&sibling(checkpoint, name)).or_else(|| upload.file(name));
-        let is_adapter = split_path(checkpoint).1.starts_with("adapter_") || beside(CONFIG).is_none();
+        let is_adapter = is_adapter_name(checkpoint) || beside(CONFIG).is_none();
         let Some(file) = beside(ADAPTER_CONFIG).filter(|_| is_adapter) else { return Ok(None) };
         let config = python_json(&file.region.head(LARGEST_CONFIG)?).unwrap_or_default();
         let text = |key: &str| config.get(key).and_then(Value::as_str).map(String::from);
@@ -62,7 +66,7 @@ pub fn set_dtype(config: &mut Config, dtype: Dtype) {
 /// A library drops the layers that its configuration has no place for, and fills in those that are missing at random.
 pub(super) fn check_layers(upload: &Upload, checkpoint: &str, weights: &Weights) -> Result<Option<Warning>, ReadError> {
     // An adapter need not touch every layer of its base.
-    let is_adapter = split_path(checkpoint).1.starts_with("adapter_");
+    let is_adapter = is_adapter_name(checkpoint);
     let Some(file) = upload.file(&sibling(checkpoint, CONFIG)).filter(|_| !is_adapter) else { return Ok(None) };
     let config = python_json(&file.region.head(1 << 20)?).unwrap_or_default();
     let stated = LAYER_COUNTS.iter().find_map(|key| Some((key, config[key].as_u64()?)));

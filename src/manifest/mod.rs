@@ -23,7 +23,9 @@ use std::sync::Arc;
 
 pub use bases::Bases;
 pub use choices::Choices;
-pub use config::{ADAPTER_CONFIG, CONFIG, LARGEST_CONFIG, StatedBase, TRAINER_STATE, set_base, set_dtype};
+pub use config::{
+    ADAPTER_CONFIG, CONFIG, LARGEST_CONFIG, StatedBase, TRAINER_STATE, is_adapter_name, set_base, set_dtype,
+};
 pub use converter::{Batches, Converter, NewBlock, Origin, Part, ReadValues, SideFiles, Span};
 pub use cut::Spooled;
 pub use error::ManifestError;

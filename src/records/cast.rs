@@ -93,7 +93,8 @@ impl Recipe {
     /// The type that a library should load the result in. It has one for all tensors, so there is none where that
     /// could make infinite those that were kept out of fp16.
     pub fn loading_dtype(&self) -> Option<Dtype> {
-        self.dtype.dtype().filter(|&dtype| dtype != Dtype::F16 || self.keep.is_empty())
+        let may_keep = !self.keep.is_empty() || self.overflow == Overflow::Keep || self.dtype == Target::Mixed16;
+        self.dtype.dtype().filter(|&dtype| dtype != Dtype::F16 || !may_keep)
     }
 
     pub fn new(dtype: Target, mut keep: Vec<String>, overflow: Overflow) -> Self {

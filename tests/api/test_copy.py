@@ -9,7 +9,7 @@ from support.checkpoints import assert_same, cast, prefixed, saved, state
 from support.client import Client, ok, version_path
 from support.deployment import statehouse
 from support.hub import pipeline, resolve, snapshot
-from support.models import derive, files_in
+from support.models import derive, files_in, write_files
 from support.operations import mint, numbers
 from support.ranks import dcp_files
 
@@ -39,6 +39,18 @@ def test_a_pull_refuses_a_folder_that_would_load_as_something_else(embedded, mod
     (tmp_path / "adapter_model.safetensors").write_bytes(b"old")
     assert "adapter_model.safetensors" in run(*pull, status=2).stderr
     assert list(files_in(tmp_path)) == ["adapter_model.safetensors"]
+    stray = tmp_path / "adapter_model.safetensors"
+    for name in ("adapter_config.json", "modules.json"):
+        stray = stray.rename(tmp_path / name)
+        assert name in run(*pull, status=2).stderr
+    stray.rename(tmp_path / "chat_template.jinja")
+    assert "may read: `chat_template.jinja`" in run(*pull).stderr
+
+
+def test_a_file_is_not_taken_for_a_model_with_an_owner(embedded, tmp_path, monkeypatch):
+    write_files(tmp_path / "save", {"a.pt": saved(state()), "config.json": CONFIG})
+    monkeypatch.chdir(tmp_path)
+    assert "is a file" in run("push", "save/a.pt", "save/config.json", "--url", embedded.url, status=2).stderr
 
 
 def test_a_copy_keeps_the_cast_the_files_and_the_labels(postgres_s3, embedded, model):

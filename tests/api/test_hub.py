@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -35,8 +36,17 @@ def test_uploaded_weights_never_stand_in_for_ours(embedded, model, tmp_path):
     assert list(snapshot(embedded, model, tmp_path)) == ["model.safetensors"]
     assert_same(weights(embedded, model), state())
     assert_same(weights(embedded, model, "model.fp16.safetensors"), cast(state(), torch.float16))
-    for name in ("best.pt", "pytorch_model.bin", "model.safetensors.index.json", others[2]):
-        assert ok(resolve(embedded, model, name), 404).headers["X-Error-Code"] == "EntryNotFound"
+    for name in ("pytorch_model.bin", "model.safetensors.index.json", others[2]):
+        headers = ok(resolve(embedded, model, name), 404).headers
+        assert headers["X-Error-Code"] == "EntryNotFound" and "only under /v1" in headers["X-Error-Message"]
+
+
+@pytest.mark.parametrize("name", ["best.pt", "model.pt", "pytorch_lora_weights.safetensors"])
+def test_a_checkpoint_that_no_library_looks_for_answers_to_its_own_name(embedded, model, tmp_path, name):
+    uploaded = safetensors.torch.save({"w": randn(3)}) if name.endswith("safetensors") else saved(state())
+    embedded.publish_files(model, {name: uploaded})
+    assert Path(hub(embedded).hf_hub_download(model, name, cache_dir=tmp_path)).read_bytes() == uploaded
+    assert hub(embedded).list_repo_files(model) == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(
@@ -243,8 +253,9 @@ def test_the_configuration_states_the_cast_but_the_upload_stays(embedded, model)
     derive(embedded, model, {"op": "average", "from": [model, model]})
     assert json.loads(resolve(embedded, model, "config.json").content) == served("bfloat16")
     # Loading it all in fp16 could make the kept tensor infinite.
-    embedded.publish_files(model, files, dtype="fp16", keep="fc.bias")
-    assert resolve(embedded, model, "config.json").content == config
+    for options in ({"dtype": "fp16", "keep": "fc.bias"}, {"dtype": "fp16", "overflow": "keep"}, {"dtype": "mixed16"}):
+        embedded.publish_files(model, files, **options)
+        assert resolve(embedded, model, "config.json").content == config
 
 
 def test_an_adapter_is_pinned_to_its_base(embedded, model):

@@ -141,7 +141,9 @@ def test_a_snapshot_that_is_edited_and_uploaded_keeps_the_labels(embedded, model
         (lambda: shards(0, 3), lambda: {"model.safetensors": tensors(1)}, 1),
         (lambda: {"model.safetensors": tensors()}, lambda: shards(1, 2), 1),
         (lambda: {"model.safetensors": tensors()}, lambda: {"pytorch_model.bin": saved(state(1))}, 1),
-        (lambda: {"epoch_1.pt": saved(state())}, lambda: {"epoch_2.pt": saved(state(1))}, 1),
+        (lambda: {"best.pt": saved(state())}, lambda: {"best.pt": saved(state(1))}, 1),
+        (lambda: {"best.pt": saved(state())}, lambda: {"best.pt": None, "last.pt": saved(state(1))}, 1),
+        (lambda: {"best.pt": saved(state())}, lambda: {"ema.pt": saved(state(1))}, 0),
         (lambda: {"model.safetensors": tensors()}, lambda: {"model.safetensors": None, "best.pt": saved(state(1))}, 1),
         (lambda: {"model.safetensors": tensors()}, lambda: {"ema.pt": saved(state(1))}, 0),
         (lambda: {"model.safetensors": tensors()}, lambda: {"old/model.safetensors": tensors(1)}, 0),
@@ -153,6 +155,49 @@ def test_a_commit_has_the_weights_that_a_library_would_load_or_warns(embedded, m
     assert_same(weights(embedded, model), state(seed))
     assert_same(embedded.weights(model, 2), state(seed))
     assert ("stored only as files" in warned(embedded.version(model))) == (seed == 0)
+
+
+def test_weights_that_go_or_stay_unlike_on_the_hub_are_named(embedded, model, caplog):
+    embedded.publish_files(model, {"best.pt": saved(state())})
+    commit(embedded, model, {"ema.pt": saved(state(1))})
+    assert "to make `ema.pt` the weights, delete `best.pt`" in caplog.text
+    commit(embedded, model, {"model.safetensors": tensors(2)})
+    assert f"`best.pt` held the weights before, so it is left behind in `{model}@2`" in caplog.text
+    assert "`main` of" not in caplog.text
+    commit(embedded, model, {"model.safetensors": tensors(3)}, revision="dev")
+    assert f"`main` of `{model}` is its latest version" in caplog.text
+
+
+def test_weights_in_a_subfolder_stay_when_others_come_at_the_top(embedded, model):
+    embedded.publish_files(model, {"a/model.safetensors": tensors(), "a/config.json": CONFIG})
+    commit(embedded, model, {"model.safetensors": tensors(1), "config.json": CONFIG})
+    assert_same(embedded.weights(model, 2), state(1))
+    assert_same(weights(embedded, model), state(1))
+    assert_same(weights(embedded, model, "a/model.safetensors"), state())
+
+
+def test_an_adapter_and_a_whole_model_never_stand_in_for_each_other(embedded, model):
+    embedded.publish_files(model, {"model.safetensors": tensors(), "config.json": CONFIG})
+    config = json.dumps({"base_model_name_or_path": model}).encode()
+    commit(embedded, model, {"adapter_model.safetensors": tensors(1), "adapter_config.json": config})
+    assert embedded.version(model)["base"] == f"{model}@1"
+    ok(resolve(embedded, model, "model.safetensors"), 404)
+    commit(embedded, model, {"model.safetensors": tensors(2)})
+    assert hub(embedded).list_repo_files(model) == ["config.json", "model.safetensors"]
+    assert_same(weights(embedded, model), state(2))
+
+
+def test_a_pipeline_can_come_in_pieces_and_from_its_own_snapshot(embedded, model, tmp_path):
+    hub(embedded).create_repo(model)
+    for start in ("unet/", "vae/", "text_encoder/", "model_index"):
+        made = commit(embedded, model, {name: data for name, data in pipeline().items() if name.startswith(start)})
+    assert len(embedded.version(model)["components"]) == 3
+    assert ok(requests.get(made.commit_url, timeout=60)).url == f"{embedded.url}/models/{model}/versions/4"
+    for card in (b"# One", b"# Two"):
+        commit(embedded, model, snapshot(embedded, model, tmp_path) | {"README.md": card})
+    assert_same(
+        weights(embedded, model, "vae/diffusion_pytorch_model.fp16.safetensors"), cast(component(2), torch.half)
+    )
 
 
 def test_training_state_is_a_side_file(embedded, model):
@@ -174,6 +219,8 @@ def test_training_state_is_a_side_file(embedded, model):
         (lambda: dict([next(iter(shards(1, 3).items()))]), "one shard of 3"),
         (lambda: {"model.safetensors": None}, "must have weights"),
         (lambda: {"absent.txt": None}, "absent.txt"),
+        (lambda: {"model.fp16.safetensors": tensors(1)}, "would never be served"),
+        (lambda: {"config.json/a": b"a"}, "both a file and a folder"),
     ],
 )
 def test_a_commit_that_is_refused_changes_nothing(embedded, model, change, cause):

@@ -127,3 +127,13 @@ def test_an_import_brings_everything_and_can_be_run_again(mlflow, embedded, mode
     assert "version 8 was not imported" in errors and f"stays at {model}@8" in errors
     assert embedded.version(model, 9)["tags"]["mlflow.version"] == "9"
     assert embedded.version(model, "champion")["version"] == 8
+
+    # The same name and number, for other weights.
+    ok(embedded.put(f"/v1/models/{model}/aliases/champion", json={"version": 1}))
+    ok(requests.delete(f"{mlflow}/api/2.0/mlflow/registered-models/delete", json={"name": NAME}, timeout=60))
+    change("registered-models/create")
+    change("model-versions/create", source=info["artifact_uri"], run_id=info["run_id"])
+    change("registered-models/alias", alias="champion", version="1")
+    run("--as", model)
+    assert embedded.version(model, "champion")["tags"]["mlflow.version"] == "1"
+    assert_same(embedded.weights(model, "champion"), expected[-1])

@@ -1,11 +1,13 @@
 //! Makes a version of a commit: the files of its branch, with its changes.
 
+use std::collections::BTreeSet;
+
 use super::Commit;
 use super::edit::Edit;
 use super::layout::{Edition, Layout};
 use super::upload::INLINE_BYTES;
 use crate::formats::Upload;
-use crate::records::{Digest, FileInfo, Reference, VersionRef, Warning, quoted};
+use crate::records::{Digest, FileInfo, Reference, Version, VersionRef, Warning, quoted};
 use crate::registry::{Draft, Error, Follows, Head, IngestError, Publish, Published, Stopwatch};
 use crate::server::api::{Answer, App, Problem};
 
@@ -36,7 +38,21 @@ impl Changes {
     }
 
     pub async fn apply(&self, app: &App, draft: Draft<'_>) -> Answer<(Commit, Vec<Warning>)> {
-        let (head, warnings) = self.make_head(app, draft).await?;
+        let main = VersionRef::new(&self.branch.model, Reference::main());
+        let main_before = app.registry.ingest.head(&main).await?;
+        let (head, mut warnings) = self.make_head(app, draft).await?;
+        if let Some((before, made)) = main_before.version().zip(head.version())
+            && self.branch != main
+            && !is_aliased_main(before)
+            && made.version > before.version
+            && made.summary.weights.digest != before.summary.weights.digest
+        {
+            let message = format!(
+                "`main` of `{}` is its latest version, so it now has the weights of this branch; to hold it, set the alias `main`",
+                main.model
+            );
+            warnings.push(Warning::new("main_moved", message));
+        }
         Ok((Commit::of(app, &self.branch.model, head).await?, warnings))
     }
 
@@ -50,6 +66,7 @@ impl Changes {
             let outcome = match &head {
                 Head::Waiting(files) => {
                     let deleted = self.deleted_among(files.iter().map(|file| &file.name))?;
+                    check_folders(&added, files.iter().map(|file| &file.name), &deleted)?;
                     if !models.is_empty() {
                         return publish_first(app, publish, draft, files, &deleted).await;
                     }
@@ -61,7 +78,9 @@ impl Changes {
                     let uploaded = previous.summary.files.iter().map(|file| &file.name);
                     let listed = layout.list().await?;
                     let deleted = self.deleted_among(listed.iter().map(|entry| &entry.path).chain(uploaded))?;
+                    check_folders(&added, paths.iter(), &deleted)?;
                     let edit = Edit { app, previous, layout, paths, added: &added, models: &models, deleted };
+                    edit.check_variants()?;
                     if edit.changes_weights() {
                         return edit.publish(publish, draft).await;
                     }
@@ -88,7 +107,7 @@ impl Changes {
     fn publish_on(&self, head: &Head, plain: &Publish) -> Publish {
         let mut publish =
             Publish { follows: Some(Follows { branch: self.branch.clone(), head: head.clone() }), ..plain.clone() };
-        let is_aliased = head.version().is_some_and(|version| version.aliases.iter().any(|alias| alias == "main"));
+        let is_aliased = head.version().is_some_and(is_aliased_main);
         if let Reference::Alias(alias) = &self.branch.reference
             && (self.branch.reference != Reference::main() || is_aliased)
         {
@@ -133,6 +152,21 @@ impl Changes {
         app.registry.ingest.change_waiting(&self.branch.model, &added.files, &deleted).await?;
         let head = app.registry.ingest.head(&self.branch).await?;
         Ok(head.version().is_none().then_some((head, Vec::new())))
+    }
+}
+
+fn is_aliased_main(version: &Version) -> bool {
+    version.aliases.iter().any(|alias| alias == "main")
+}
+
+/// No client could write a snapshot in which one name is both a file and a folder.
+fn check_folders<'a>(added: &'a Upload, before: impl Iterator<Item = &'a String>, deleted: &[String]) -> Answer<()> {
+    let staying = before.filter(|path| !deleted.contains(path));
+    let paths = BTreeSet::from_iter(staying.chain(added.files.iter().map(|file| &file.name)).map(String::as_str));
+    let mut folders = paths.iter().flat_map(|path| path.match_indices('/').map(|(end, _)| &path[..end]));
+    match folders.find(|folder| paths.contains(folder)) {
+        Some(name) => Err(Problem::invalid(format!("`{name}` would be both a file and a folder"))),
+        None => Ok(()),
     }
 }
 

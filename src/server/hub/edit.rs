@@ -5,12 +5,15 @@
 
 use super::changes::{Outcome, outcome_of};
 use super::layout::{Component, Layout};
+use super::names::is_variant;
 use crate::formats::{Upload, sibling};
-use crate::manifest::{CONFIG, TRAINER_STATE};
+use crate::manifest::{ADAPTER_CONFIG, CONFIG, TRAINER_STATE, is_adapter_name};
 use crate::normalize::{MODULE_INDEX, ModelSave, PIPELINE_INDEX, is_usual_name};
-use crate::records::{Cause, FileInfo, Version, Warning, split_path};
+use crate::records::{Cause, FileInfo, Version, Warning, quoted, split_path};
 use crate::registry::{AliasRequest, Amendment, Draft, Error, Head, IngestError, NumberOrText, Publish, Stopwatch};
 use crate::server::api::{Answer, App, Problem};
+
+const INDEXES: [&str; 2] = [PIPELINE_INDEX, MODULE_INDEX];
 
 pub struct Edit<'a> {
     pub app: &'a App,
@@ -29,7 +32,7 @@ impl Edit<'_> {
         self.previous.summary.file(&file.name) == Some(file)
     }
 
-    /// Whether a library, or a publish of both, would take a new save instead of a component's weights.
+    /// Whether a new save is to be taken instead of a component's weights, which clients see under a usual name.
     fn displaces(&self, save: &ModelSave, component: &Component) -> bool {
         let name = &save.files[0].name;
         let folder = split_path(name).0;
@@ -38,10 +41,7 @@ impl Edit<'_> {
         let is_lesser = if save.is_export {
             save.format.as_ref().is_some_and(|format| *format != self.previous.summary.format)
         } else {
-            is_usual_name(&component.checkpoint)
-                && !is_usual_name(name)
-                && save.format.is_some()
-                && save.files.len() == 1
+            !is_usual_name(name) && save.format.is_some() && save.files.len() == 1
         };
         *name == component.checkpoint || (is_in_place && !is_lesser)
     }
@@ -57,13 +57,54 @@ impl Edit<'_> {
             .any(|name| (self.deleted.contains(name) && self.added.file(name).is_none()) || is_overwritten(name))
     }
 
+    fn is_displaced(&self, component: &Component) -> bool {
+        self.models.iter().any(|save| self.displaces(save, component))
+    }
+
+    /// Whether a component's files go. If they are displaced from another folder, they stay as side files.
+    fn replaces(&self, component: &Component) -> bool {
+        let is_successor = |save: &ModelSave| {
+            let name = &save.files[0].name;
+            self.displaces(save, component)
+                && (split_path(name).0 == component.folder() || *name == component.checkpoint)
+        };
+        self.touches(component) || self.models.iter().any(is_successor)
+    }
+
+    fn had_index(&self) -> bool {
+        INDEXES.iter().any(|name| self.previous.summary.file(name).is_some())
+    }
+
     fn has_index(&self) -> bool {
-        let has = |name: &str| self.added.file(name).is_some() || self.previous.summary.file(name).is_some();
-        has(PIPELINE_INDEX) || has(MODULE_INDEX)
+        self.had_index() || INDEXES.iter().any(|name| self.added.file(name).is_some())
+    }
+
+    /// Refuses a variant of weights that stay, because its name would go on serving a cast of those.
+    pub fn check_variants(&self) -> Answer<()> {
+        let is_sent = |component: &Component| {
+            self.added.files.iter().any(|file| component.lists(&file.name) && !is_variant(&file.name))
+        };
+        let stays = |component: &&Component| !self.replaces(component) && !is_sent(component);
+        let staying = Vec::from_iter(self.layout.components.iter().filter(stays));
+        let new = self.added.files.iter().filter(|file| is_variant(&file.name) && !self.is_known(&file.info()));
+        let shadowed = new.filter(|file| staying.iter().any(|component| component.lists(&file.name)));
+        let names = quoted(shadowed.map(|file| &file.name));
+        if names.is_empty() {
+            return Ok(());
+        }
+        let detail = format!(
+            "the fp16 variant is made here from the weights, so {names} would never be served; if these are other weights, commit them without a variant"
+        );
+        Err(Problem::new(422, "variant_not_served", detail))
     }
 
     pub fn changes_weights(&self) -> bool {
         let components = &self.layout.components;
+        let is_spare = |path: &String| is_usual_name(path) && !components.iter().any(|component| component.lists(path));
+        // An index that comes last makes components of weights that were side files.
+        if self.has_index() && !self.had_index() && self.paths.iter().any(is_spare) {
+            return true;
+        }
         let is_change = |save: &ModelSave| {
             let name = &save.files[0].name;
             let may_be_component = self.has_index() && is_usual_name(name) && name.matches('/').count() == 1;
@@ -95,17 +136,37 @@ impl Edit<'_> {
         }
         match registry.ingest.amend(publish, amendment).await {
             Err(Error::Ingest(IngestError::BranchMoved(_))) => Ok(None),
-            published => Ok(Some(outcome_of(published?, &previous.summary.warnings))),
+            published => {
+                let (head, mut warnings) = outcome_of(published?, &previous.summary.warnings);
+                warnings.extend(self.advice());
+                Ok(Some((head, warnings)))
+            }
         }
+    }
+
+    /// A Hub client cannot pass `weights`, which the warning of a second checkpoint asks for.
+    fn advice(&self) -> Option<Warning> {
+        let [component] = &self.layout.components[..] else { return None };
+        let name = &self.models.first().filter(|_| !is_usual_name(&component.checkpoint))?.files[0].name;
+        let message = format!("to make `{name}` the weights, delete `{}` in the same commit", component.checkpoint);
+        (*name != component.checkpoint).then(|| Warning::new("weights_kept", message))
+    }
+
+    /// On the Hub, weights stay when a commit brings others of another name or kind.
+    fn warn_of_loss(&self, component: &Component) -> Option<Warning> {
+        let old = &component.checkpoint;
+        let is_alike =
+            |save: &ModelSave| is_usual_name(old) && is_adapter_name(old) == is_adapter_name(&save.files[0].name);
+        let is_meant =
+            self.added.file(old).is_some() || self.models.iter().any(is_alike) || !self.is_displaced(component);
+        let message = format!("`{old}` held the weights before, so it is left behind in `{}`", self.previous.at());
+        (!is_meant).then(|| Warning::new("weights_left", message))
     }
 
     pub async fn publish(self, mut publish: Publish, draft: Draft<'_>) -> Answer<Outcome> {
         let export = &self.app.registry.export;
         let components = &self.layout.components;
-        let is_replaced = |component: &&Component| {
-            self.touches(component) || self.models.iter().any(|save| self.displaces(save, component))
-        };
-        let replaced = Vec::from_iter(components.iter().filter(is_replaced));
+        let replaced = Vec::from_iter(components.iter().filter(|component| self.replaces(component)));
         if self.models.is_empty() && replaced.len() == components.len() && self.added.files.is_empty() {
             let detail = format!("a version must have weights; to be rid of these, delete `{}`", self.previous.at());
             return Err(Problem::new(422, "no_checkpoint", detail));
@@ -117,7 +178,9 @@ impl Edit<'_> {
         }
 
         let mut draft = draft.decide(&publish);
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(replaced.iter().filter_map(|component| self.warn_of_loss(component)));
+        let ends_adapter =
+            !self.models.is_empty() && !self.models.iter().any(|save| is_adapter_name(&save.files[0].name));
         for path in self.paths.iter().filter(|path| self.added.file(path).is_none() && !self.deleted.contains(path)) {
             let is_beside =
                 |name: &str| replaced.iter().any(|component| *path == format!("{}{name}", component.folder()));
@@ -125,6 +188,11 @@ impl Edit<'_> {
                 continue;
             } else if successors.iter().any(|save| *path == sibling(&save.files[0].name, TRAINER_STATE)) {
                 let message = format!("`{path}` has the step and scores of the weights before, so it is left behind");
+                warnings.push(Warning::new("side_files_left", message));
+                continue;
+            } else if ends_adapter && is_beside(ADAPTER_CONFIG) && is_adapter_name(&components[0].checkpoint) {
+                let message =
+                    format!("`{path}` belongs to the adapter that these weights replace, so it is left behind");
                 warnings.push(Warning::new("side_files_left", message));
                 continue;
             } else if is_beside(CONFIG) {

@@ -1,12 +1,12 @@
 //! The files of a version's repository: its normalized weights as safetensors, and its side files. An uploaded file
-//! that a library would load as the model is never among them.
+//! that a library would load as the model is never among them, and any other checkpoint is served but not listed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::names::{as_weights, cut, place_of_weights};
+use super::names::{as_weights, cut, is_sought, is_variant, place_of_weights};
 use crate::formats::{python_json, rewrite_python_json};
 use crate::manifest::{
     ADAPTER_CONFIG, CONFIG, Casting, Download, LARGEST_CONFIG, ManifestError, Selected, set_base, set_dtype,
@@ -151,14 +151,36 @@ impl<'a> Layout<'a> {
                 None => self.app.registry.export.prepare_file(self.version, path).await?,
             }));
         }
+        let is_uploaded = self.version.summary.file(path).is_some();
+        if is_uploaded && !is_sought(path) {
+            return Ok(Some(self.app.registry.export.prepare_file(self.version, path).await?));
+        }
+        match self.weights_file(path).await? {
+            None if is_uploaded => {
+                let detail = format!(
+                    "`{path}` is served only under /v1, since a library would load it in place of the version's weights"
+                );
+                Err(Problem::new(404, "not_found", detail))
+            }
+            file => Ok(file),
+        }
+    }
+
+    /// An adapter in its base's repository must not answer for that base.
+    fn is_beside_its_base(&self) -> bool {
+        let base = self.version.summary.base.as_ref();
+        base.is_some_and(|base| base.model == self.version.model)
+    }
+
+    async fn weights_file(&self, path: &str) -> Answer<Option<Prepared>> {
         let stem = as_weights(path).filter(|_| path.contains(".safetensors"));
         let Some(stem) = stem.map(|(folder, stem)| format!("{folder}{stem}")) else { return Ok(None) };
         let components = match &self.components[..] {
             all if all.iter().any(|component| component.stem == stem) => all.to_vec(),
-            [only] if stem == "model" => vec![Component { stem, ..only.clone() }],
+            [only] if stem == "model" && !self.is_beside_its_base() => vec![Component { stem, ..only.clone() }],
             _ => return Ok(None),
         };
-        let variant = split_path(path).1.contains(".fp16").then_some(Target::Fp16);
+        let variant = is_variant(path).then_some(Target::Fp16);
         match self.weights(components, variant).await {
             Err(error) if variant.is_some() && has_no_variant(&error) => {
                 Err(Problem::new(404, "no_variant", format!("there is no fp16 variant: {error}")))

@@ -35,6 +35,16 @@ pub fn is_weights_name(path: &str) -> bool {
     as_weights(path).is_some()
 }
 
+/// Whether a library may ask for a file by this name, unbidden, to load it as the model.
+pub(super) fn is_sought(path: &str) -> bool {
+    is_weights_name(path) && ![".pt", ".pth", ".ckpt"].iter().any(|extension| path.ends_with(extension))
+}
+
+/// Whether a file's name is that of the fp16 variant of some weights.
+pub(super) fn is_variant(path: &str) -> bool {
+    is_weights_name(path) && split_path(path).1.contains(".fp16")
+}
+
 /// The folder and the stem under which a library looks for a checkpoint's weights: beside their configuration.
 pub fn place_of_weights<'a, 'b>(
     mut checkpoint: impl Iterator<Item = &'a str>,

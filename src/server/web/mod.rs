@@ -32,6 +32,7 @@ pub fn router(app: App) -> Router {
         .route("/models", get(index::index))
         .route("/models/{model}", get(model::model))
         .route("/models/{model}/versions/{ref}", get(version::version))
+        .route("/hf/{owner}/{model}/commit/{revision}", get(version::of_commit))
         .route("/diff", get(diff::diff))
         .route("/login", get(session::ask).post(session::login))
         .route("/logout", post(session::logout));

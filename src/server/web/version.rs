@@ -1,6 +1,7 @@
 //! A version: what it is, how to load it, and what reading and casting it found.
 
 use axum::extract::State;
+use axum::response::Redirect;
 use maud::{Markup, html};
 
 use super::frame::Page;
@@ -9,13 +10,23 @@ use super::parts::{self, bytes, count, name, plain, sentence, table, tiles, time
 use super::snippets;
 use super::tensors::{Listing, tensors};
 use crate::manifest::Manifest;
-use crate::records::{Job, Status, Version, VersionRef, quoted};
+use crate::records::{Job, Reference, Status, Version, VersionRef, quoted};
 use crate::server::api::extract::{Origin, Route};
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
 const TIES: usize = 10;
 const JOBS: u64 = 5;
+
+/// The address that Hub clients print after a commit. Before the first weights, there is no version to show.
+pub async fn of_commit(route: Route) -> Answer<Redirect> {
+    let model = route.model()?;
+    let page = match Reference::of_revision(route.text("revision").unwrap_or_default()) {
+        Ok(Reference::Number(0)) | Err(_) => parts::model_url(&model),
+        Ok(reference) => version_url(&VersionRef::new(&model, reference)),
+    };
+    Ok(Redirect::to(&page))
+}
 
 pub async fn version(
     State(app): State<App>,
