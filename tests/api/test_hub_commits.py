@@ -18,6 +18,13 @@ from support.operations import await_recorded, collect, fsck, mint, numbers, rec
 CONFIG = b'{"dtype": "float32", "hidden": 4}'
 
 
+@pytest.fixture
+def hub_log(caplog, monkeypatch):
+    """The client logs a warning once in a process, and an earlier test may have had it."""
+    monkeypatch.setattr("huggingface_hub.utils._http._WARNED_TOPICS", set())
+    return caplog
+
+
 def tensors(seed=0):
     return safetensors.torch.save({name: tensor.clone() for name, tensor in state(seed).items()})
 
@@ -157,15 +164,15 @@ def test_a_commit_has_the_weights_that_a_library_would_load_or_warns(embedded, m
     assert ("stored only as files" in warned(embedded.version(model))) == (seed == 0)
 
 
-def test_weights_that_go_or_stay_unlike_on_the_hub_are_named(embedded, model, caplog):
+def test_weights_that_go_or_stay_unlike_on_the_hub_are_named(embedded, model, hub_log):
     embedded.publish_files(model, {"best.pt": saved(state())})
     commit(embedded, model, {"ema.pt": saved(state(1))})
-    assert "to make `ema.pt` the weights, delete `best.pt`" in caplog.text
+    assert "to make `ema.pt` the weights, delete `best.pt`" in hub_log.text
     commit(embedded, model, {"model.safetensors": tensors(2)})
-    assert f"`best.pt` held the weights before, so it is left behind in `{model}@2`" in caplog.text
-    assert "`main` of" not in caplog.text
+    assert f"`best.pt` held the weights before, so it is left behind in `{model}@2`" in hub_log.text
+    assert "`main` of" not in hub_log.text
     commit(embedded, model, {"model.safetensors": tensors(3)}, revision="dev")
-    assert f"`main` of `{model}` is its latest version" in caplog.text
+    assert f"`main` of `{model}` is its latest version" in hub_log.text
 
 
 def test_weights_in_a_subfolder_stay_when_others_come_at_the_top(embedded, model):
@@ -320,7 +327,7 @@ def test_one_component_can_be_replaced_or_added(embedded, model):
     assert resolve(embedded, model, "text_encoder/config.json").json() == {"dtype": "bfloat16"}
 
 
-def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deployment, monkeypatch, caplog):
+def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deployment, monkeypatch, hub_log):
     deployment = embedded_deployment
     writer, reader = mint(deployment, "write", "--model", "team/*"), mint(deployment, "read")
     server = deployment.serve("--auth")
@@ -337,7 +344,7 @@ def test_large_files_go_through_lfs_once_and_need_the_write_scope(embedded_deplo
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     with pytest.raises(Exception, match="xet-write-token"):
         commit(server, "team/large", files, writer)
-    assert "set HF_HUB_DISABLE_XET=1" in caplog.text
+    assert "set HF_HUB_DISABLE_XET=1" in hub_log.text
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     commit(server, "team/large", files, writer)
     commit(server, "team/large", files | {"config.json": CONFIG}, writer)
