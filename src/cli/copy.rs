@@ -16,9 +16,9 @@ use crate::client::pull::Puller;
 use crate::client::{Failure, Peer, files, progress};
 use crate::formats::{Upload, UploadedFile};
 use crate::manifest::{Casting, Choices, Parsed, Reading};
-use crate::records::{FileInfo, ModelName, Status, Version, VersionRef, check_file_name, split_path};
+use crate::records::{FileInfo, ModelName, Status, Version, VersionRef, check_file_name};
 use crate::registry::{Error, ExportError, Options};
-use crate::server::is_weights_name;
+use crate::server::is_variant;
 
 #[derive(clap::Args)]
 pub struct CopyVersion {
@@ -56,7 +56,7 @@ impl CopyVersion {
         let to = self.remote.client_of(self.to.clone(), peer, self.to_token.as_deref())?;
         let source = RemoteModel { client: &from, name: &self.at.model };
         let target = RemoteModel { client: &to, name: self.name.as_ref().unwrap_or(source.name) };
-        let version: Version = from.look_up(&source.url(&["versions", &self.at.reference.to_string()])).await?;
+        let version = source.version(&self.at.reference).await?;
         if version.status != Status::Ready {
             bail!(Error::from(ExportError::NotReady { at: version.at(), status: version.status.name() }));
         }
@@ -131,8 +131,7 @@ impl Copier<'_> {
         let bar = progress::waiting("listing");
         let mut files = Vec::new();
         for path in &snapshot.paths {
-            let is_variant = is_weights_name(path) && split_path(path).1.contains(".fp16");
-            if !is_variant || self.version.summary.file(path).is_some() {
+            if !is_variant(path) || self.version.summary.file(path).is_some() {
                 files.push(snapshot.info(path, &bar).await?);
             }
         }
@@ -142,8 +141,7 @@ impl Copier<'_> {
     /// For an adapter: the version there that has the weights of its base.
     async fn base(&self) -> Result<Option<VersionRef>> {
         let Some(at) = &self.version.summary.base else { return Ok(None) };
-        let here = RemoteModel { name: &at.model, ..self.source };
-        let base: Version = here.client.look_up(&here.url(&["versions", &at.reference.to_string()])).await?;
+        let base = RemoteModel { name: &at.model, ..self.source }.version(&at.reference).await?;
         let there = RemoteModel { name: &at.model, ..self.target }.versions().await?;
         let detail = format!("this adapter loads on `{at}`, whose weights the other registry lacks; copy that first");
         let found = there.iter().find(|other| has_weights_of(other, &base));

@@ -13,6 +13,7 @@ use super::flags::{Remote, Saving, duration};
 use super::output;
 use crate::client::base::{self, Base};
 use crate::client::hub::Snapshot;
+use crate::client::model::RemoteModel;
 use crate::client::partial::Taken;
 use crate::client::pull::{Pulled, Puller};
 use crate::client::{Client, Failure, files, progress};
@@ -97,8 +98,7 @@ impl Pull {
     }
 
     async fn look_up(&self, client: &Client) -> Result<Version> {
-        let VersionRef { model, reference } = &self.at;
-        client.look_up(&client.url(&["models", model.as_str(), "versions", &reference.to_string()])).await
+        RemoteModel { client, name: &self.at.model }.version(&self.at.reference).await
     }
 
     /// Ends only for a failure that waiting cannot mend. A worker may start before its trainer, or outlast an outage.

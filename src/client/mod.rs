@@ -32,6 +32,7 @@ use serde::de::DeserializeOwned;
 
 use crate::codec::packet::PACKETS;
 use crate::records::{Digest, Label};
+use crate::server::http_builder;
 
 /// Adds `PREFIX.NAME=VALUE` parameters.
 pub fn add_labels(url: &mut Url, prefix: &str, labels: &[(Label, impl Display)]) {
@@ -74,17 +75,8 @@ impl Client {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        // A redirect would turn a publish into a read.
-        let mut http = reqwest::Client::builder()
-            .user_agent(concat!("statehouse/", env!("CARGO_PKG_VERSION")))
-            .default_headers(headers)
-            .connect_timeout(stall_timeout)
-            .redirect(reqwest::redirect::Policy::none());
-        if url.scheme() == "http" {
-            // Loading the system's certificates fails in an image that has none.
-            http = http.tls_certs_only([]);
-        }
-        Ok(Self { http: http.build()?, url, peer, retries, stall_timeout, transferred: Arc::default() })
+        let http = http_builder(&url, stall_timeout).default_headers(headers).build()?;
+        Ok(Self { http, url, peer, retries, stall_timeout, transferred: Arc::default() })
     }
 
     /// The bytes of all bodies so far, in both directions.

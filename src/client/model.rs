@@ -1,4 +1,4 @@
-//! A model in a registry, as `copy` and `import` fill it. Each step can be taken again.
+//! A model in a registry, as commands read and fill it. Each step can be taken again.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use super::packer::Packer;
 use super::push::{Outgoing, Publisher};
 use super::{Client, Failure, add_labels};
 use crate::formats::Upload;
-use crate::records::{Label, ModelName, Record, Version, random_id};
+use crate::records::{Label, ModelName, Record, Reference, Version, random_id};
 use crate::registry::Options;
 use crate::tensor::Real;
 
@@ -52,6 +52,10 @@ impl RemoteModel<'_> {
                 return Ok(items);
             }
         }
+    }
+
+    pub async fn version(&self, reference: &Reference) -> Result<Version> {
+        self.client.look_up(&self.url(&["versions", &reference.to_string()])).await
     }
 
     /// Newest first. A model that does not exist has none.

@@ -18,6 +18,7 @@ use serde::Deserialize;
 
 use super::base::Held;
 use super::hub::Snapshot;
+use super::model::RemoteModel;
 use super::partial::Partial;
 use super::unpack::{self, Batches};
 use super::{Client, Failure, files, header, number, progress};
@@ -49,8 +50,7 @@ struct Checksum {
 impl Puller<'_> {
     /// By number, so that it stays the same version even if an alias moves meanwhile.
     fn route(&self, rest: &[&str]) -> Url {
-        let Version { model, version, .. } = self.version;
-        self.client.url(&[&["models", model.as_str(), "versions", &version.to_string()], rest].concat())
+        RemoteModel { client: self.client, name: &self.version.model }.version_url(self.version, rest)
     }
 
     /// One of a version's files, as it was uploaded.

@@ -40,6 +40,12 @@ pub struct ModelSave {
     pub is_export: bool,
 }
 
+impl ModelSave {
+    pub fn name(&self) -> &str {
+        &self.files[0].name
+    }
+}
+
 struct Found<'a> {
     name: &'a str,
     save: &'a Save,

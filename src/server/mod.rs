@@ -3,6 +3,8 @@
 pub mod api;
 mod hub;
 pub mod listen;
+mod outbound;
 pub mod web;
 
-pub use hub::{Upstream, is_weights_name, place_of_weights};
+pub use hub::{Upstream, is_variant, is_weights_name, place_of_weights};
+pub use outbound::http_builder;

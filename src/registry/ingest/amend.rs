@@ -7,7 +7,7 @@ use super::start::Start;
 use super::{Ingest, Publish, Published};
 use crate::chunks::{Data, NewChunk};
 use crate::formats::Upload;
-use crate::manifest::{Inspection, Manifest, Parsed, Scope, Spooled};
+use crate::manifest::{CONFIG, Inspection, Manifest, Parsed, Scope, Spooled};
 use crate::records::{Summary, Version};
 use crate::registry::{Result, Stopwatch};
 
@@ -30,14 +30,13 @@ impl Amendment<'_> {
         let mut summary = self.previous.summary.clone();
         summary.files.retain(|file| !self.removes(&file.name));
         summary.files.extend(added.files);
-        summary.base.take_if(|_| !summary.files.iter().any(|file| file.name.ends_with("adapter_config.json")));
+        if !summary.is_adapter() {
+            summary.base = None;
+        }
+        let mut before = self.previous.summary.files.iter();
+        let changes_config = before.any(|file| file.name.ends_with(CONFIG) && self.removes(&file.name));
         let is_outdated = |code: &str| match code {
-            "config_mismatch" => self
-                .previous
-                .summary
-                .files
-                .iter()
-                .any(|file| file.name.ends_with("config.json") && self.removes(&file.name)),
+            "config_mismatch" => changes_config,
             code => matches!(code, "alias_not_moved" | "base_not_pinned"),
         };
         summary.warnings.retain(|warning| !is_outdated(&warning.code) && !added.warnings.contains(warning));

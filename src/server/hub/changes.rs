@@ -39,10 +39,9 @@ impl Changes {
 
     pub async fn apply(&self, app: &App, draft: Draft<'_>) -> Answer<(Commit, Vec<Warning>)> {
         let main = VersionRef::new(&self.branch.model, Reference::main());
-        let main_before = app.registry.ingest.head(&main).await?;
+        let main_before = if self.branch == main { None } else { Some(app.registry.ingest.head(&main).await?) };
         let (head, mut warnings) = self.make_head(app, draft).await?;
-        if let Some((before, made)) = main_before.version().zip(head.version())
-            && self.branch != main
+        if let Some((before, made)) = main_before.as_ref().and_then(Head::version).zip(head.version())
             && !is_aliased_main(before)
             && made.version > before.version
             && made.summary.weights.digest != before.summary.weights.digest
@@ -76,7 +75,7 @@ impl Changes {
                     let layout = Layout::of(app, previous, Edition::of(previous)).await?;
                     let paths = layout.paths().await?;
                     let uploaded = previous.summary.files.iter().map(|file| &file.name);
-                    let listed = layout.list().await?;
+                    let listed = if self.deleted.is_empty() { Vec::new() } else { layout.list().await? };
                     let deleted = self.deleted_among(listed.iter().map(|entry| &entry.path).chain(uploaded))?;
                     check_folders(&added, paths.iter(), &deleted)?;
                     let edit = Edit { app, previous, layout, paths, added: &added, models: &models, deleted };

@@ -34,7 +34,7 @@ impl Edit<'_> {
 
     /// Whether a new save is to be taken instead of a component's weights, which clients see under a usual name.
     fn displaces(&self, save: &ModelSave, component: &Component) -> bool {
-        let name = &save.files[0].name;
+        let name = save.name();
         let folder = split_path(name).0;
         let is_lone = self.layout.components.len() == 1;
         let is_in_place = folder == component.folder() || (is_lone && folder.is_empty());
@@ -43,7 +43,7 @@ impl Edit<'_> {
         } else {
             !is_usual_name(name) && save.format.is_some() && save.files.len() == 1
         };
-        *name == component.checkpoint || (is_in_place && !is_lesser)
+        name == component.checkpoint || (is_in_place && !is_lesser)
     }
 
     /// Whether the commit deletes or overwrites one of a component's files, as it is served or as it was uploaded.
@@ -64,9 +64,9 @@ impl Edit<'_> {
     /// Whether a component's files go. If they are displaced from another folder, they stay as side files.
     fn replaces(&self, component: &Component) -> bool {
         let is_successor = |save: &ModelSave| {
-            let name = &save.files[0].name;
-            self.displaces(save, component)
-                && (split_path(name).0 == component.folder() || *name == component.checkpoint)
+            let is_in_its_place =
+                split_path(save.name()).0 == component.folder() || save.name() == component.checkpoint;
+            is_in_its_place && self.displaces(save, component)
         };
         self.touches(component) || self.models.iter().any(is_successor)
     }
@@ -106,7 +106,7 @@ impl Edit<'_> {
             return true;
         }
         let is_change = |save: &ModelSave| {
-            let name = &save.files[0].name;
+            let name = save.name();
             let may_be_component = self.has_index() && is_usual_name(name) && name.matches('/').count() == 1;
             may_be_component || components.iter().any(|component| self.displaces(save, component))
         };
@@ -147,16 +147,15 @@ impl Edit<'_> {
     /// A Hub client cannot pass `weights`, which the warning of a second checkpoint asks for.
     fn advice(&self) -> Option<Warning> {
         let [component] = &self.layout.components[..] else { return None };
-        let name = &self.models.first().filter(|_| !is_usual_name(&component.checkpoint))?.files[0].name;
+        let name = self.models.first().filter(|_| !is_usual_name(&component.checkpoint))?.name();
         let message = format!("to make `{name}` the weights, delete `{}` in the same commit", component.checkpoint);
-        (*name != component.checkpoint).then(|| Warning::new("weights_kept", message))
+        (name != component.checkpoint).then(|| Warning::new("weights_kept", message))
     }
 
     /// On the Hub, weights stay when a commit brings others of another name or kind.
     fn warn_of_loss(&self, component: &Component) -> Option<Warning> {
         let old = &component.checkpoint;
-        let is_alike =
-            |save: &ModelSave| is_usual_name(old) && is_adapter_name(old) == is_adapter_name(&save.files[0].name);
+        let is_alike = |save: &ModelSave| is_usual_name(old) && is_adapter_name(old) == is_adapter_name(save.name());
         let is_meant =
             self.added.file(old).is_some() || self.models.iter().any(is_alike) || !self.is_displaced(component);
         let message = format!("`{old}` held the weights before, so it is left behind in `{}`", self.previous.at());
@@ -174,28 +173,29 @@ impl Edit<'_> {
         // Weights that stay as side files must not be taken for the new ones, or in their place.
         let successors = Vec::from_iter(self.models.iter().filter(|save| self.displaces(save, &components[0])));
         if let ([only], false) = (&successors[..], self.has_index()) {
-            publish.options.reading.weights = Some(only.files[0].name.clone());
+            publish.options.reading.weights = Some(only.name().into());
         }
 
         let mut draft = draft.decide(&publish);
         let mut warnings = Vec::from_iter(replaced.iter().filter_map(|component| self.warn_of_loss(component)));
-        let ends_adapter =
-            !self.models.is_empty() && !self.models.iter().any(|save| is_adapter_name(&save.files[0].name));
-        for path in self.paths.iter().filter(|path| self.added.file(path).is_none() && !self.deleted.contains(path)) {
+        let has_whole_model = !self.models.is_empty() && !self.models.iter().any(|save| is_adapter_name(save.name()));
+        let ends_adapter = has_whole_model && is_adapter_name(&components[0].checkpoint);
+        let stays = |path: &&String| {
+            let is_replaced = self.added.file(path).is_some() || replaced.iter().any(|component| component.lists(path));
+            !is_replaced && !self.deleted.contains(path)
+        };
+        for path in self.paths.iter().filter(stays) {
             let is_beside =
                 |name: &str| replaced.iter().any(|component| *path == format!("{}{name}", component.folder()));
-            let file = if replaced.iter().any(|component| component.lists(path)) {
+            if successors.iter().any(|save| *path == sibling(save.name(), TRAINER_STATE)) {
+                warnings.push(left_behind(path, "has the step and scores of the weights before"));
                 continue;
-            } else if successors.iter().any(|save| *path == sibling(&save.files[0].name, TRAINER_STATE)) {
-                let message = format!("`{path}` has the step and scores of the weights before, so it is left behind");
-                warnings.push(Warning::new("side_files_left", message));
+            }
+            if ends_adapter && is_beside(ADAPTER_CONFIG) {
+                warnings.push(left_behind(path, "belongs to the adapter that these weights replace"));
                 continue;
-            } else if ends_adapter && is_beside(ADAPTER_CONFIG) && is_adapter_name(&components[0].checkpoint) {
-                let message =
-                    format!("`{path}` belongs to the adapter that these weights replace, so it is left behind");
-                warnings.push(Warning::new("side_files_left", message));
-                continue;
-            } else if is_beside(CONFIG) {
+            }
+            let file = if is_beside(CONFIG) {
                 // As it is served, it states the cast of the weights before.
                 export.prepare_file(self.previous, path).await?
             } else {
@@ -207,4 +207,8 @@ impl Edit<'_> {
         let (head, others) = outcome_of(self.app.registry.ingest.publish(draft, &mut Stopwatch::default()).await?, &[]);
         Ok((head, [warnings, others].concat()))
     }
+}
+
+fn left_behind(path: &str, reason: &str) -> Warning {
+    Warning::new("side_files_left", format!("`{path}` {reason}, so it is left behind"))
 }

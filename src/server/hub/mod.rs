@@ -18,7 +18,7 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post, put};
 use commit::Commit;
 pub use errors::speak_hub;
-pub use names::{is_weights_name, place_of_weights};
+pub use names::{is_variant, is_weights_name, place_of_weights};
 pub use upstream::Upstream;
 
 use crate::server::api::extract::Route;

@@ -41,7 +41,7 @@ pub(super) fn is_sought(path: &str) -> bool {
 }
 
 /// Whether a file's name is that of the fp16 variant of some weights.
-pub(super) fn is_variant(path: &str) -> bool {
+pub fn is_variant(path: &str) -> bool {
     is_weights_name(path) && split_path(path).1.contains(".fp16")
 }
 

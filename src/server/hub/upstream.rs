@@ -13,6 +13,7 @@ use reqwest::Url;
 use crate::records::ModelName;
 use crate::server::api::extract::{Origin, Route};
 use crate::server::api::{Answer, App, Problem, small_body};
+use crate::server::http_builder;
 
 const REQUEST_HEADERS: [&str; 5] = ["range", "if-range", "if-none-match", "content-type", "via"];
 /// About the body that is passed on.
@@ -56,16 +57,8 @@ fn copy(from: &HeaderMap, to: &mut HeaderMap, names: &[&'static str]) {
 
 impl Upstream {
     pub fn new(url: Url, stall_timeout: Duration) -> reqwest::Result<Self> {
-        let mut http = reqwest::Client::builder()
-            .user_agent(concat!("statehouse/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(stall_timeout)
-            .read_timeout(stall_timeout)
-            .redirect(reqwest::redirect::Policy::none());
-        if url.scheme() == "http" {
-            // Loading the system's certificates fails in an image that has none.
-            http = http.tls_certs_only([]);
-        }
-        Ok(Self { url, http: http.build()? })
+        let http = http_builder(&url, stall_timeout).read_timeout(stall_timeout).build()?;
+        Ok(Self { url, http })
     }
 
     fn root(&self) -> &str {
