@@ -29,9 +29,13 @@ struct AuditRow {
 }
 
 impl Conn {
-    pub async fn insert_token(&mut self, hash: Digest, token: &Token) -> Result<TokenId> {
+    /// Makes a token, or lets the one that has this hash last longer.
+    pub async fn put_token(&mut self, hash: Digest, token: &Token) -> Result<TokenId> {
         let insert = sql!(
-            "INSERT INTO tokens (hash, name, scope, models, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?) RETURNING id",
+            "INSERT INTO tokens (hash, name, scope, models, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?)
+             ON CONFLICT (hash) DO UPDATE SET expires_at =
+                 CASE WHEN tokens.expires_at < excluded.expires_at THEN excluded.expires_at ELSE tokens.expires_at END
+             RETURNING id",
             hash,
             token.name.as_str(),
             json(&token.scope),

@@ -1,6 +1,7 @@
 //! `serve` and `worker`: the long-running commands, and their graceful shutdown.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,12 +19,12 @@ use crate::cpu;
 use crate::jobs;
 use crate::memory::Memory;
 use crate::registry::{Registry, Runner, Spool};
-use crate::server::Upstream;
 use crate::server::api::AppState;
 use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
 use crate::server::listen::Listener;
 use crate::server::web::router;
+use crate::server::{Issuers, Upstream};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -33,6 +34,9 @@ pub struct Serve {
     /// Require a token on every route but the health checks and the API's description
     #[arg(long, env = "STATEHOUSE_AUTH")]
     auth: bool,
+    /// A JSON file of rules by which ID tokens, such as those of CI jobs, are accepted
+    #[arg(long, env = "STATEHOUSE_OIDC", value_name = "FILE")]
+    oidc: Option<PathBuf>,
     /// Listen beyond loopback without --auth, which lets anyone who can connect do anything
     #[arg(long, env = "STATEHOUSE_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,
@@ -124,6 +128,8 @@ impl Serve {
             "{} is reachable from other machines: pass --auth, or --allow-unauthenticated to let anyone in",
             self.listen
         );
+        ensure!(self.auth || self.oidc.is_none(), "--oidc needs --auth; without it, anyone is let in");
+        let issuers = self.oidc.as_deref().map(Issuers::read).transpose()?;
         let upstream = self.hf_upstream.map(|url| Upstream::new(url, self.stall_timeout)).transpose()?;
         let memory = self.worker.memory()?;
         let backend = (self.workers > 0).then(|| self.worker.backend()).transpose()?;
@@ -154,7 +160,11 @@ impl Serve {
             memory,
             draining: stop.clone(),
             registry: registry.clone(),
-            admission: Admission { auth: self.auth, hosts: (is_local && !self.auth).then_some(self.allow_host) },
+            admission: Admission {
+                auth: self.auth,
+                hosts: (is_local && !self.auth).then_some(self.allow_host),
+                issuers,
+            },
             stall_timeout: self.stall_timeout,
             trash_grace: self.gc_grace,
             upload_expiry: self.upload_expiry,

@@ -16,7 +16,7 @@ mod tests;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use access::{Access, AccessError, Caller, NewToken};
+pub use access::{Access, AccessError, Caller, NewToken, Subject};
 use anyhow::Context;
 pub use derive::{Derive, DeriveError, Runner};
 pub use error::{Error, Result};

@@ -11,7 +11,7 @@ use crate::registry::{Error, Result};
 #[derive(Debug, thiserror::Error)]
 pub enum AccessError {
     #[error("{0}")]
-    Unauthenticated(&'static str),
+    Unauthenticated(String),
     #[error("{0}")]
     Forbidden(String),
 }
@@ -36,14 +36,11 @@ impl Caller {
     }
 
     pub(super) fn of(token: Option<Token>) -> Result<Self> {
+        let refusal = |state: &str| Err(AccessError::Unauthenticated(format!("this token {state}")).into());
         match token {
-            None => Err(AccessError::Unauthenticated("this token is not known here").into()),
-            Some(token) if token.revoked_at.is_some() => {
-                Err(AccessError::Unauthenticated("this token has been revoked").into())
-            }
-            Some(token) if token.expires_at.is_some_and(|end| end <= Time::now()) => {
-                Err(AccessError::Unauthenticated("this token has expired").into())
-            }
+            None => refusal("is not known here"),
+            Some(token) if token.revoked_at.is_some() => refusal("has been revoked"),
+            Some(token) if token.expires_at.is_some_and(|end| end <= Time::now()) => refusal("has expired"),
             Some(token) => {
                 Ok(Self { models: globs(&token.models)?, name: token.name, id: token.id, scope: token.scope })
             }

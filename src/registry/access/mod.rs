@@ -30,6 +30,15 @@ pub struct NewToken {
     pub expires: Option<String>,
 }
 
+/// Whom a verified ID token stands for, and what they may do.
+pub struct Subject {
+    pub issuer: String,
+    pub name: Label,
+    pub scope: Scope,
+    pub models: Vec<String>,
+    pub expires_at: Time,
+}
+
 /// Says who a caller is, and keeps the record of what they did.
 #[derive(Clone)]
 pub struct Access {
@@ -61,6 +70,28 @@ impl Access {
         Caller::of(self.catalog.read().await?.token_by_hash(Digest::of(secret.as_bytes())).await?)
     }
 
+    /// A subject has a token like any other, which lasts as long as its newest ID token. So it can be revoked, and what
+    /// one ID token began the next can go on with. Its hash is keyed, so that no secret has it.
+    pub async fn admit(&self, subject: Subject) -> Result<Caller> {
+        let Subject { issuer, name, scope, models, expires_at } = subject;
+        let hash = Digest(self.sign(json!([issuer, name, scope, models]).to_string().as_bytes()).into());
+        let known = self.catalog.read().await?.token_by_hash(hash).await?;
+        if known.as_ref().is_some_and(|token| token.expires_at >= Some(expires_at)) {
+            return Caller::of(known);
+        }
+        let token = Token {
+            id: TokenId(0),
+            name: name.into(),
+            scope,
+            models,
+            created_at: Time::now(),
+            expires_at: Some(expires_at),
+            revoked_at: None,
+        };
+        let id = self.catalog.write().await?.put_token(hash, &token).await?;
+        self.caller(id).await
+    }
+
     /// Whoever has a token, if it is still good.
     pub async fn caller(&self, id: TokenId) -> Result<Caller> {
         Caller::of(self.catalog.read().await?.token(id).await?)
@@ -85,7 +116,7 @@ impl Access {
             revoked_at: None,
         };
         let mut tx = self.catalog.begin().await?;
-        token.id = tx.insert_token(Digest::of(secret.as_bytes()), &token).await?;
+        token.id = tx.put_token(Digest::of(secret.as_bytes()), &token).await?;
         tx.audit(actor, "token.create", None, json!(token)).await?;
         tx.commit().await?;
         Ok((token, secret))

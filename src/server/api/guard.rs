@@ -1,8 +1,6 @@
 //! Admits requests. It wraps the whole router, so a route is closed unless it is listed here, and anything but a
 //! read takes the write scope. Handlers ask for more where they need it.
 
-use std::net::IpAddr;
-
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, header};
@@ -13,6 +11,7 @@ use super::App;
 use super::problem::{Answer, Problem};
 use crate::records::Scope;
 use crate::registry::{AccessError, Caller};
+use crate::server::{Issuers, is_loopback};
 
 /// The cookie in which the pages keep a token. It is good for reads alone.
 pub const COOKIE: &str = "statehouse_token";
@@ -22,6 +21,7 @@ pub struct Admission {
     pub auth: bool,
     /// For an open server on loopback: the other host names that it answers to. None if it answers to any.
     pub hosts: Option<Vec<String>>,
+    pub issuers: Option<Issuers>,
 }
 
 fn is_public(path: &str) -> bool {
@@ -50,15 +50,25 @@ pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> 
     } else if !is_public {
         let secret = bearer(headers).or_else(|| cookie(headers).filter(|_| is_read));
         let missing = AccessError::Unauthenticated(
-            "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`",
+            "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`"
+                .into(),
         );
-        let caller = app.registry.access.authenticate(secret.ok_or(missing)?).await?;
+        let caller = authenticate(&app, secret.ok_or(missing)?).await?;
         let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
         let only_reads = is_read || (request.method() == Method::POST && posts_to_read(route));
         caller.require(if only_reads { Scope::Read } else { Scope::Write })?;
         request.extensions_mut().insert(caller);
     }
     Ok(next.run(request).await)
+}
+
+/// An ID token has dots, and none of ours has.
+pub async fn authenticate(app: &App, secret: &str) -> Answer<Caller> {
+    let access = &app.registry.access;
+    Ok(match &app.admission.issuers {
+        Some(issuers) if secret.contains('.') => access.admit(issuers.verify(secret).await?).await?,
+        _ => access.authenticate(secret).await?,
+    })
 }
 
 fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
@@ -79,9 +89,7 @@ fn check_browser(admission: &Admission, headers: &HeaderMap, is_read: bool) -> A
     let host = text(headers, header::HOST);
     if let Some((allowed, host)) = admission.hosts.as_ref().zip(host) {
         let name = host.parse::<Authority>().map(|authority| authority.host().to_lowercase()).unwrap_or_default();
-        let is_loopback = name == "localhost"
-            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-        if !is_loopback && !allowed.iter().any(|other| other.eq_ignore_ascii_case(&name)) {
+        if !is_loopback(&name) && !allowed.iter().any(|other| other.eq_ignore_ascii_case(&name)) {
             return Err(Problem::new(
                 403,
                 "foreign_host",

@@ -9,9 +9,8 @@ use serde::Deserialize;
 
 use super::frame::Page;
 use super::parts::sentence;
-use crate::registry::{AccessError, Error};
 use crate::server::api::extract::Origin;
-use crate::server::api::guard::COOKIE;
+use crate::server::api::guard::{COOKIE, authenticate};
 use crate::server::api::query::RawQuery;
 use crate::server::api::{Answer, App, small_body};
 
@@ -50,12 +49,12 @@ pub async fn login(State(app): State<App>, Origin(origin): Origin, body: Body) -
     let Credentials { token, next } = RawQuery::parse(&String::from_utf8_lossy(&body))?.rest()?;
     let token = token.trim();
     let next = next.as_deref().filter(|next| is_local(next));
-    match app.registry.access.authenticate(token).await {
-        Err(Error::Access(AccessError::Unauthenticated(refusal))) => {
+    match authenticate(&app, token).await {
+        Err(refusal) if refusal.status == 401 => {
             let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
-            Ok((StatusCode::UNAUTHORIZED, challenge, form(next, Some(refusal))).into_response())
+            Ok((StatusCode::UNAUTHORIZED, challenge, form(next, Some(&refusal.detail))).into_response())
         }
-        Err(error) => Err(error.into()),
+        Err(problem) => Err(problem),
         Ok(_) => Ok(set_cookie(token, if origin.starts_with("https:") { "; Secure" } else { "" }, next.unwrap_or("/"))),
     }
 }
