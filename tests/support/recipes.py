@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 
 from .deployment import ROOT, binary, environment
@@ -19,3 +20,23 @@ def user_environment(home):
     (home / "bin/statehouse").symlink_to(binary())
     path = os.pathsep.join([str(home / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
     return environment({"PATH": path, "STATEHOUSE_STATE_DIR": str(home / "state")})
+
+
+class Shell:
+    """Runs scripts in one folder, each to its end or its first failure."""
+
+    def __init__(self, folder, env):
+        self.folder, self.env = folder, env
+
+    def __call__(self, script, variables=None, check=True):
+        result = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", script],
+            cwd=self.folder,
+            env=self.env | (variables or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert not check or result.returncode == 0, f"{script}\n{result.stdout}\n{result.stderr}"
+        return result
