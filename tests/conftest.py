@@ -1,14 +1,17 @@
 """Fixtures. `server` and `deployment` run a test on both back ends; `embedded` runs it on SQLite alone."""
 
 import contextlib
+import shutil
 import uuid
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 pytest.register_assert_rewrite("support")
 
 from support.azurite import run_azurite  # noqa: E402
 from support.deployment import Deployment, torch_build  # noqa: E402
+from support.pages import PLAIN_HOST  # noqa: E402
 from support.proxy import Proxy  # noqa: E402
 from support.relay import Relay  # noqa: E402
 from support.services import run_postgres, run_s3  # noqa: E402
@@ -94,6 +97,31 @@ def relay(embedded):
     """Stands between a client and `embedded`, and makes the faults that a test lists."""
     with contextlib.closing(Relay(embedded.url)) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1"]
+        )
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that may load nothing from elsewhere, break no policy, and run nothing that fails or opens a dialog."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page, complaints, requested = context.new_page(), [], []
+    page.on("request", lambda request: requested.append(request.url))
+    page.on("pageerror", complaints.append)
+    page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
+    page.on("console", lambda message: "Security Policy" in message.text and complaints.append(message.text))
+    yield page
+    context.close()
+    assert complaints == []
+    assert [
+        url for url in requested if not url.startswith(("http://127.0.0.1:", f"http://{PLAIN_HOST}:", "data:", "blob:"))
+    ] == []
 
 
 @pytest.fixture

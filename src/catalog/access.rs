@@ -5,7 +5,7 @@ use sqlx::FromRow;
 use super::columns::{json, parsed};
 use super::sql::{Sql, sql};
 use super::{Conn, Result};
-use crate::records::{AuditEntry, Digest, ModelName, Scope, Time, Token, TokenId};
+use crate::records::{AuditEntry, Digest, EventType, ModelName, Scope, Time, Token, TokenId};
 
 #[derive(FromRow)]
 struct TokenRow {
@@ -73,7 +73,7 @@ impl Conn {
             .map(drop)
     }
 
-    /// Records an action in the transaction that takes it.
+    /// Records an action in the transaction that takes it, with the event that it is.
     pub async fn audit(
         &mut self,
         actor: &str,
@@ -81,6 +81,9 @@ impl Conn {
         model: Option<&ModelName>,
         detail: serde_json::Value,
     ) -> Result<()> {
+        if let Some((kind, model)) = EventType::of_action(action).zip(model) {
+            self.add_event(kind, model, Some(actor), &detail).await?;
+        }
         let insert = sql!(
             "INSERT INTO audit (happened_at, actor, action, model, detail) VALUES (?, ?, ?, ?, ?)",
             Time::now(),

@@ -1,5 +1,7 @@
 //! Aliases, the history of their moves, and their gates.
 
+use std::collections::BTreeMap;
+
 use super::columns::{from_row, json};
 use super::sql::sql;
 use super::{Conn, Result};
@@ -95,6 +97,10 @@ impl Conn {
         self.all(select).await
     }
 
+    pub async fn alias_names(&mut self, model: ModelId) -> Result<Vec<AliasName>> {
+        self.column(sql!("SELECT name FROM aliases WHERE model_id = ? ORDER BY name", model)).await
+    }
+
     /// The number of the version that an alias points to.
     pub async fn alias_target(&mut self, model: ModelId, alias: &AliasName) -> Result<Option<i64>> {
         let select =
@@ -127,14 +133,20 @@ impl Conn {
         self.optional_value(sql!("SELECT rules FROM gates WHERE model_id = ? AND alias = ?", model, alias)).await
     }
 
-    /// Sets or removes a gate, and says whether there was one.
-    pub async fn set_gate(&mut self, model: ModelId, alias: &AliasName, gate: Option<&Gate>) -> Result<bool> {
-        let existed = self.run(sql!("DELETE FROM gates WHERE model_id = ? AND alias = ?", model, alias)).await? > 0;
+    /// By alias.
+    pub async fn gates(&mut self, model: ModelId) -> Result<BTreeMap<AliasName, Gate>> {
+        Ok(self.all(sql!("SELECT alias, rules FROM gates WHERE model_id = ?", model)).await?.into_iter().collect())
+    }
+
+    /// Sets or removes a gate, and returns the one before.
+    pub async fn set_gate(&mut self, model: ModelId, alias: &AliasName, gate: Option<&Gate>) -> Result<Option<Gate>> {
+        let delete = "DELETE FROM gates WHERE model_id = ? AND alias = ? RETURNING rules";
+        let previous = self.optional_value(sql!(delete, model, alias)).await?;
         if let Some(gate) = gate {
             self.run(sql!("INSERT INTO gates (model_id, alias, rules) VALUES (?, ?, ?)", model, alias, json(gate)))
                 .await?;
         }
         self.mark_topic(model, &Topic::Gate(alias.clone())).await?;
-        Ok(existed)
+        Ok(previous)
     }
 }

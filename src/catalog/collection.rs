@@ -65,13 +65,13 @@ impl Conn {
     }
 
     /// Notes the holders of the versions that meet a condition, before those versions let go of any.
-    pub(super) async fn unexamine_holders(&mut self, versions: impl Fn() -> Sql) -> Result<()> {
+    pub(super) async fn unexamine_holders(&mut self, versions: Sql) -> Result<()> {
         let update = sql!("UPDATE holders SET examined = 0 WHERE id IN (SELECT source_id FROM versions WHERE")
-            .then(versions())
+            .then(versions.clone())
             .then(sql!("UNION SELECT weights_id FROM versions WHERE"))
-            .then(versions())
+            .then(versions.clone())
             .then(sql!("UNION SELECT holder_id FROM casts JOIN versions ON id = version_id WHERE"))
-            .then(versions())
+            .then(versions)
             .then(sql!(")"));
         self.run(update).await.map(drop)
     }
@@ -228,7 +228,7 @@ impl Conn {
         self.run(sql!("UPDATE instance SET scan_due = ?", is_due)).await.map(drop)
     }
 
-    /// The chunks that a collection would delete, were these versions deleted first. It reads every row.
+    /// The chunks that a collection would delete, were these versions purged first. It reads every row.
     pub async fn garbage(&mut self, versions: &[VersionId]) -> Result<Vec<Garbage>> {
         let doomed = sql!("WITH RECURSIVE doomed (id) AS").then(self.integers(json(&versions)));
         let select = sql!(

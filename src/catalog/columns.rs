@@ -7,6 +7,7 @@ use super::ObjectKey;
 use crate::records::*;
 use crate::tensor::Real;
 
+#[derive(Clone)]
 pub(super) enum Arg {
     Int(Option<i64>),
     Real(Option<f64>),
@@ -34,7 +35,7 @@ arguments! {
     i64 => Int(Some);
     bool => Int(|value| Some(value.into()));
     u64 => Int(|value| Some(value as i64));
-    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, Time => Int(|value| Some(value.0));
+    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, WebhookId, Time => Int(|value| Some(value.0));
     // SQLite has no NaN, so NULL stands for it in both databases.
     Real => Real(|value| (!value.0.is_nan()).then_some(value.0));
     String => Text(Some);
@@ -67,12 +68,12 @@ macro_rules! columns {
 }
 
 columns! {
-    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, Time => i64, |value| Ok(Self(value));
+    DraftId, HolderId, JobId, ModelId, TokenId, VersionId, WebhookId, Time => i64, |value| Ok(Self(value));
     Real => Option<f64>, |value| Ok(Self(value.unwrap_or(f64::NAN)));
     AliasName, DraftKey, ModelName, ObjectKey => String, |text| Ok(Self(text));
     Topic => String, |text| Ok(text.parse()?);
     JobStatus, Status => String, |word| Ok(serde_json::from_value(word.into())?);
-    Report, Cause, Gate, ModelSettings, Purpose, Recipe, Scope, Summary, Worker
+    Report, Cause, DeliveryResult, EventType, Gate, ModelSettings, Purpose, Recipe, Scope, Subscription, Summary, Worker
         => String, |text| Ok(serde_json::from_str(&text)?);
     Digest => Vec<u8>, |bytes| Ok(bytes.try_into()?);
 }

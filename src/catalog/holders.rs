@@ -22,6 +22,7 @@ pub struct VersionHolder {
     pub model: ModelName,
     pub number: i64,
     pub holder: HolderId,
+    pub is_deleted: bool,
 }
 
 impl Conn {
@@ -86,8 +87,9 @@ impl Conn {
     /// Every version with each of its holders, in order.
     pub async fn version_holders(&mut self) -> Result<Vec<VersionHolder>> {
         let select = sql!(
-            "SELECT m.name AS model, v.number, v.source_id AS holder FROM versions v JOIN models m ON m.id = v.model_id
-             UNION SELECT m.name, v.number, c.holder_id
+            "SELECT m.name AS model, v.number, v.source_id AS holder, v.deleted_at IS NOT NULL AS is_deleted
+                 FROM versions v JOIN models m ON m.id = v.model_id
+             UNION SELECT m.name, v.number, c.holder_id, v.deleted_at IS NOT NULL
                  FROM casts c JOIN versions v ON v.id = c.version_id JOIN models m ON m.id = v.model_id
              ORDER BY 1, 2"
         );

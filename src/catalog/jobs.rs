@@ -59,7 +59,7 @@ impl Conn {
             r#"SELECT j.id, m.name AS model, v.number AS version, j.status, j.purpose, j.recipe AS "cast", j.progress,
                    j.attempts, j.worker, j.error, CASE WHEN ? = 1 THEN j.report END AS report, j.created_at,
                    j.finished_at, j.source_id AS source
-               FROM cast_jobs j JOIN versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id WHERE"#,
+               FROM cast_jobs j JOIN live_versions v ON v.id = j.version_id JOIN models m ON m.id = v.model_id WHERE"#,
             with_report,
         );
         self.all(select.then(condition)).await

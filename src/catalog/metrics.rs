@@ -162,10 +162,16 @@ impl Conn {
         Ok(rows.into_iter().map(|row| LoggedRecord::from(row).record).collect())
     }
 
+    pub async fn metric_names(&mut self, model: ModelId) -> Result<Vec<String>> {
+        let select = "SELECT DISTINCT x.name FROM live_versions v JOIN metrics x ON x.version_id = v.id
+            WHERE v.model_id = ? ORDER BY x.name";
+        self.column(sql!(select, model)).await
+    }
+
     /// Every metric of a model's ready versions, in version order.
     pub async fn model_metrics(&mut self, model: ModelId, name: Option<&Label>) -> Result<Vec<NamedPoint>> {
         let select = sql!(
-            "SELECT x.name, v.number AS version, v.step, x.value FROM versions v JOIN metrics x ON x.version_id = v.id
+            "SELECT x.name, v.number AS version, v.step, x.value FROM live_versions v JOIN metrics x ON x.version_id = v.id
              WHERE v.model_id = ? AND v.status = 'ready'",
             model
         );

@@ -8,11 +8,14 @@ mod cache;
 mod chunks;
 mod collection;
 mod columns;
+mod deletion;
 mod drafts;
 mod error;
+mod events;
 mod holders;
 mod instance;
 mod jobs;
+mod listing;
 mod metrics;
 mod models;
 mod packs;
@@ -20,6 +23,7 @@ mod postgres;
 mod records;
 mod restore;
 mod session;
+mod sizes;
 mod sql;
 mod sqlite;
 mod tasks;
@@ -27,12 +31,14 @@ mod tls;
 mod transfers;
 mod uploads;
 mod versions;
+mod webhooks;
 
 use std::path::Path;
 use std::time::SystemTime;
 
 pub use chunks::Location;
 pub use collection::PackUse;
+pub use deletion::RetentionCandidate;
 pub use drafts::{DraftFile, DraftRow};
 pub use error::CatalogError;
 use error::Result;
@@ -46,7 +52,8 @@ pub use tasks::Claim;
 pub use transfers::{KeptChunk, Reach};
 pub use uploads::Resumable;
 use url::Url;
-pub use versions::{NewVersion, RetentionCandidate};
+pub use versions::NewVersion;
+pub use webhooks::ClaimedWebhook;
 
 use crate::records::Time;
 

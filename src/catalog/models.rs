@@ -7,7 +7,7 @@ use sqlx::FromRow;
 use super::columns::{from_row, json};
 use super::sql::{BATCH, sql};
 use super::{Conn, Result};
-use crate::records::{DraftKey, Filter, Model, ModelId, ModelName, ModelSettings, Time, Topic, Totals};
+use crate::records::{DraftKey, Filter, Model, ModelId, ModelName, ModelSettings, Sort, Time, Topic, Totals};
 
 /// A model whose lock a transaction has, with that transaction's place in the model's order of requests.
 #[derive(Clone, Copy, FromRow)]
@@ -22,7 +22,7 @@ pub struct ModelEntry {
     pub id: ModelId,
     pub name: ModelName,
     pub updated_at: Time,
-    /// Its latest version's value of the metric that was asked for.
+    /// The size, or its latest version's value of the metric, that it is sorted by.
     pub value: Option<f64>,
 }
 
@@ -69,6 +69,10 @@ impl Conn {
         self.optional_value(sql!("SELECT id FROM models WHERE name = ? AND deleted = 0", name)).await
     }
 
+    pub async fn model_names(&mut self) -> Result<Vec<ModelName>> {
+        self.column(sql!("SELECT name FROM models WHERE deleted = 0 ORDER BY name")).await
+    }
+
     /// Whether a model here has, or once had, this name or its owner, in any case.
     pub async fn claims_name(&mut self, name: &ModelName) -> Result<bool> {
         let owner = format!("{}/", name.owner().unwrap_or_default().to_lowercase());
@@ -113,18 +117,19 @@ impl Conn {
         Ok(model)
     }
 
-    pub async fn delete_model(&mut self, model: ModelId) -> Result<()> {
+    /// Its versions can be restored. Its settings, gates and history cannot.
+    pub async fn delete_model(&mut self, model: ModelId, actor: &str) -> Result<()> {
         let topics = "SELECT m.id, t.topic, m.ticket FROM models m, (
                 SELECT 'model' AS topic
                 UNION SELECT 'gate-' || alias FROM gates WHERE model_id = ?
                 UNION SELECT 'alias-' || name FROM alias_moves WHERE model_id = ?) t
             WHERE m.id = ?";
         self.mark_unrecorded(sql!(topics, model, model, model)).await?;
-        self.mark_deleted(|| sql!("model_id = ?", model)).await?;
+        self.add_deletion_events(model, actor).await?;
+        self.delete_where(sql!("model_id = ?", model)).await?;
         let waiting = "DELETE FROM drafts WHERE key = ? AND model = (SELECT name FROM models WHERE id = ?)";
         self.run(sql!(waiting, &DraftKey::waiting(), model)).await?;
         for statement in [
-            "DELETE FROM versions WHERE model_id = ?",
             "DELETE FROM alias_moves WHERE model_id = ?",
             "DELETE FROM gates WHERE model_id = ?",
             "DELETE FROM replays WHERE model_id = ?",
@@ -149,18 +154,26 @@ impl Conn {
     }
 
     /// In name order, the models that have a version which passes the filter.
-    pub async fn model_entries(&mut self, filter: &Filter, metric: Option<&str>) -> Result<Vec<ModelEntry>> {
-        let mut select = sql!(
-            "SELECT m.id, m.name,
-                 COALESCE((SELECT v.created_at FROM versions v WHERE v.model_id = m.id ORDER BY v.number DESC LIMIT 1),
-                     m.created_at) AS updated_at,
-                 (SELECT x.value FROM metrics x WHERE x.name = ? AND x.version_id =
-                     (SELECT v.id FROM versions v WHERE v.model_id = m.id AND v.status = 'ready'
-                      ORDER BY v.number DESC LIMIT 1)) AS value
-             FROM models m WHERE m.deleted = 0",
-            metric,
-        );
-        if !filter.is_empty() {
+    pub async fn model_entries(&mut self, filter: &Filter, sort: &Sort) -> Result<Vec<ModelEntry>> {
+        let size = |column| {
+            let rest = "), 0) AS DOUBLE PRECISION) FROM live_versions WHERE model_id = m.id";
+            sql!("SELECT CAST(COALESCE(SUM(").then(sql!(column)).then(sql!(rest))
+        };
+        let value = match sort.field.as_str() {
+            "stored_bytes" => size("stored_bytes"),
+            "logical_bytes" => size("logical_bytes"),
+            _ => sql!(
+                "SELECT x.value FROM metrics x WHERE x.name = ? AND x.version_id =
+                     (SELECT v.id FROM live_versions v WHERE v.model_id = m.id AND v.status = 'ready'
+                      ORDER BY v.number DESC LIMIT 1)",
+                sort.metric()
+            ),
+        };
+        let columns = "SELECT m.id, m.name,
+            COALESCE((SELECT v.created_at FROM live_versions v WHERE v.model_id = m.id ORDER BY v.number DESC LIMIT 1),
+                m.created_at) AS updated_at, (";
+        let mut select = sql!(columns).then(value).then(sql!(") AS value FROM models m WHERE m.deleted = 0"));
+        if *filter != Filter::default() {
             select = select
                 .then(sql!("AND EXISTS (SELECT 1 FROM versions v WHERE v.model_id = m.id"))
                 .then(filter.sql())
@@ -178,7 +191,7 @@ impl Conn {
                      COUNT(v.id) AS versions, MAX(CASE WHEN v.status = 'ready' THEN v.number END) AS latest,
                      CAST(COALESCE(SUM(v.logical_bytes), 0) AS BIGINT) AS logical_bytes,
                      CAST(COALESCE(SUM(v.stored_bytes), 0) AS BIGINT) AS stored_bytes
-                 FROM models m LEFT JOIN versions v ON v.model_id = m.id WHERE m.id IN"
+                 FROM models m LEFT JOIN versions v ON v.model_id = m.id AND v.deleted_at IS NULL WHERE m.id IN"
             );
             for row in self.all::<ModelRow>(select.list(batch.iter().copied()).then(sql!("GROUP BY m.id"))).await? {
                 let model = Model {
@@ -208,8 +221,8 @@ impl Conn {
     pub async fn totals(&mut self) -> Result<Totals> {
         let select = sql!(
             "SELECT (SELECT COUNT(*) FROM models WHERE deleted = 0) AS models,
-                 (SELECT COUNT(*) FROM versions) AS versions,
-                 (SELECT CAST(COALESCE(SUM(logical_bytes), 0) AS BIGINT) FROM versions) AS logical_bytes,
+                 (SELECT COUNT(*) FROM live_versions) AS versions,
+                 (SELECT CAST(COALESCE(SUM(logical_bytes), 0) AS BIGINT) FROM live_versions) AS logical_bytes,
                  (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM packs) AS stored_bytes,
                  (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM trash) AS trash_bytes,
                  (SELECT COUNT(*) FROM packs) AS packs,

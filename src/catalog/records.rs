@@ -8,8 +8,8 @@ use super::sql::{Sql, sql};
 use super::{Conn, Locked, ObjectKey, Result, StoredObject};
 use crate::records::*;
 
-/// The revision in the row that a deleted version keeps, so that no record of it is ever taken for news.
-const DELETED: i64 = i64::MAX;
+/// The revision in the row that a purged version keeps, so that no record of it is ever taken for news.
+const PURGED: i64 = i64::MAX;
 /// How many of an alias's moves its record has.
 const MOVES: i64 = 100;
 
@@ -52,9 +52,12 @@ impl Conn {
     }
 
     pub(super) async fn mark_version(&mut self, version: VersionId) -> Result<()> {
-        let select = "SELECT m.id, 'version-' || v.number, m.ticket
-            FROM versions v JOIN models m ON m.id = v.model_id WHERE v.id = ?";
-        self.mark_unrecorded(sql!(select, version)).await
+        self.mark_versions(sql!("id = ?", version)).await
+    }
+
+    pub(super) async fn mark_versions(&mut self, versions: Sql) -> Result<()> {
+        let select = "SELECT model_id, 'version-' || number, (SELECT ticket FROM models WHERE id = model_id) FROM versions WHERE";
+        self.mark_unrecorded(sql!(select).then(versions)).await
     }
 
     pub(super) async fn mark_log_page(&mut self, version: VersionId, page: i64) -> Result<()> {
@@ -63,12 +66,11 @@ impl Conn {
         self.mark_unrecorded(sql!(select, page.to_string(), version)).await
     }
 
-    /// Marks the versions that meet a condition, just before they are deleted.
-    pub(super) async fn mark_deleted(&mut self, versions: impl Fn() -> Sql) -> Result<()> {
-        let select = "SELECT model_id, 'version-' || number, (SELECT ticket FROM models WHERE id = model_id) FROM versions WHERE";
-        self.mark_unrecorded(sql!(select).then(versions())).await?;
+    /// Marks the versions that meet a condition, just before they are purged.
+    pub(super) async fn mark_purged(&mut self, versions: Sql) -> Result<()> {
+        self.mark_versions(versions.clone()).await?;
         let insert = "INSERT INTO records (model_id, topic, revision) SELECT model_id, 'version-' || number, ? FROM versions WHERE";
-        self.run(sql!(insert, DELETED).then(versions()).then(sql!("ON CONFLICT DO NOTHING"))).await?;
+        self.run(sql!(insert, PURGED).then(versions.clone()).then(sql!("ON CONFLICT DO NOTHING"))).await?;
         self.unexamine_holders(versions).await
     }
 
@@ -80,7 +82,7 @@ impl Conn {
         let key = |CurrentRecord { id, name, topic, revision }| {
             (id, RecordKey { model: name, topic, is_tombstone: false, revision })
         };
-        Ok(self.all(sql!(select, DELETED)).await?.into_iter().map(key).collect())
+        Ok(self.all(sql!(select, PURGED)).await?.into_iter().map(key).collect())
     }
 
     pub async fn unrecorded_models(&mut self) -> Result<Vec<ModelId>> {
@@ -97,7 +99,7 @@ impl Conn {
         self.optional_value(sql!("SELECT ticket FROM unrecorded WHERE model_id = ? AND topic = ?", model, topic)).await
     }
 
-    /// A topic as it stands. Nothing, if its version has been deleted.
+    /// A topic as it stands. Nothing, if its version has been purged.
     pub async fn record(&mut self, model: ModelId, topic: &Topic) -> Result<Option<BucketRecord>> {
         Ok(match topic {
             Topic::Model => {
@@ -151,6 +153,8 @@ impl Conn {
             metrics: self.all(sql!(metrics, id)).await?,
             purpose,
             deferred: self.all(sql!(deferred, id)).await?,
+            locked: version.locked,
+            deleted_at: version.deleted_at,
         })
     }
 
@@ -180,7 +184,7 @@ impl Conn {
             }
             _ => sql!("topic = ? AND revision < ?", &key.topic, key.revision),
         };
-        let delete = sql!("DELETE FROM records WHERE model_id = ? AND revision < ? AND", model, DELETED).then(replaced);
+        let delete = sql!("DELETE FROM records WHERE model_id = ? AND revision < ? AND", model, PURGED).then(replaced);
         let rows: Vec<Superseded> = self.all(delete.then(sql!("RETURNING topic, revision"))).await?;
         let object = |Superseded { topic, revision }| {
             let key = RecordKey { model: key.model.clone(), topic, revision, is_tombstone: false };

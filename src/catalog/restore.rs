@@ -84,14 +84,25 @@ impl Conn {
         self.run(sql!(update, record.created_at, record.deleted, json(&record.settings), model)).await.map(drop)
     }
 
-    /// A model that has versions exists.
-    pub async fn revive_model(&mut self, model: ModelId) -> Result<()> {
-        let revive = "UPDATE models SET deleted = 0, created_at = (SELECT MIN(created_at) FROM versions WHERE model_id = models.id)
-            WHERE id = ? AND deleted = 1 AND EXISTS (SELECT 1 FROM versions WHERE model_id = models.id)";
+    /// A version that has an alias exists, and so does a model that has versions.
+    pub async fn revive(&mut self, model: ModelId) -> Result<()> {
+        let aliased = "SELECT DISTINCT v.id FROM aliases a JOIN versions v ON v.id = a.version_id
+            WHERE a.model_id = ? AND v.deleted_at IS NOT NULL";
+        for version in self.column(sql!(aliased, model)).await? {
+            self.undelete(version).await?;
+        }
+        let revive = "UPDATE models SET deleted = 0, created_at = (SELECT MIN(created_at) FROM live_versions WHERE model_id = models.id)
+            WHERE id = ? AND deleted = 1 AND EXISTS (SELECT 1 FROM live_versions WHERE model_id = models.id)";
         if self.run(sql!(revive, model)).await? > 0 {
             self.mark_topic(model, &Topic::Model).await?;
         }
         Ok(())
+    }
+
+    /// The numbers of a model's versions that are deleted, or else of those that are not.
+    pub async fn version_numbers(&mut self, model: ModelId, deleted: bool) -> Result<BTreeSet<i64>> {
+        let select = "SELECT number FROM versions WHERE model_id = ? AND (deleted_at IS NOT NULL) = (? = 1)";
+        Ok(self.column(sql!(select, model, deleted)).await?.into_iter().collect())
     }
 
     /// Keeps a model's next ticket after one that is being restored.
@@ -129,7 +140,7 @@ impl Conn {
         let holders = self.holders_for(model, number, &record).await?;
         let source = holders[&record.source];
         let weights = holders[&record.weights];
-        self.unexamine_holders(|| sql!("model_id = ? AND number = ?", model, number)).await?;
+        self.unexamine_holders(sql!("model_id = ? AND number = ?", model, number)).await?;
         let upsert = sql!(
             "INSERT INTO versions (model_id, number, status, created_at, fingerprint, source_id, weights_id, summary,
                  parent, logical_bytes, stored_bytes)
@@ -166,7 +177,7 @@ impl Conn {
         summary.set_job(job);
         let update = sql!(
             "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?,
-                 stored_bytes = ? WHERE id = ?",
+                 stored_bytes = ?, locked = ?, deleted_at = ? WHERE id = ?",
             record.status.name(),
             source,
             weights,
@@ -174,9 +185,12 @@ impl Conn {
             record.step,
             record.description,
             record.stored_bytes,
+            record.locked,
+            record.deleted_at,
             id,
         );
         self.run(update).await?;
+        self.add_sources(id, &summary).await?;
         for (name, value) in record.tags {
             self.set_tag(id, &Label(name), Some(&value)).await?;
         }
@@ -193,10 +207,10 @@ impl Conn {
         Ok(())
     }
 
-    /// Deletes a version that has a tombstone, and returns the aliases that still pointed to it.
-    pub async fn delete_with_aliases(&mut self, version: VersionId) -> Result<Vec<AliasName>> {
+    /// Purges a version that has a tombstone, and returns the aliases that still pointed to it.
+    pub async fn purge_with_aliases(&mut self, version: VersionId) -> Result<Vec<AliasName>> {
         let aliases = self.column(sql!("DELETE FROM aliases WHERE version_id = ? RETURNING name", version)).await?;
-        self.delete_version(version).await.map(|()| aliases)
+        self.purge_where(sql!("id = ?", version)).await.map(|()| aliases)
     }
 
     pub async fn restore_log_page(&mut self, version: VersionId, page: i64, records: &[Record]) -> Result<()> {

@@ -14,6 +14,7 @@ use super::session::Session;
 /// Rows or list items per statement, well inside both databases' limits on parameters.
 pub(super) const BATCH: usize = 512;
 
+#[derive(Clone)]
 pub(super) struct Sql {
     text: String,
     args: Vec<Arg>,

@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 
 use sqlx::FromRow;
 
-use super::columns::json;
 use super::sql::{BATCH, Sql, sql};
 use super::{Conn, Result};
 use crate::records::{Digest, HolderId, ModelId, ModelName, Time, TokenId};
@@ -32,23 +31,20 @@ struct NamedModel {
 }
 
 impl Conn {
+    /// Deleted ones too, whose versions may still be restored.
     pub async fn models_where(&mut self, is_wanted: impl Fn(&ModelName) -> bool) -> Result<Vec<ModelId>> {
-        let models: Vec<NamedModel> = self.all(sql!("SELECT id, name FROM models WHERE deleted = 0")).await?;
+        let models: Vec<NamedModel> = self.all(sql!("SELECT id, name FROM models")).await?;
         Ok(models.into_iter().filter(|model| is_wanted(&model.name)).map(|model| model.id).collect())
     }
 
     /// Whether the reference `r` is that of a version within reach, or of its cast.
-    fn is_readable(&self, reach: &Reach) -> Sql {
-        let within = || match reach {
-            Reach::All => sql!(""),
-            Reach::Only(models) => sql!("AND v.model_id IN").then(self.integers(json(models))),
-        };
-        sql!("(EXISTS (SELECT 1 FROM versions v WHERE v.source_id = r.holder_id")
-            .then(within())
-            .then(sql!(
-                ") OR EXISTS (SELECT 1 FROM casts JOIN versions v ON v.id = version_id WHERE holder_id = r.holder_id"
-            ))
-            .then(within())
+    pub(super) fn is_readable(&self, reach: &Reach) -> Sql {
+        let of_cast =
+            ") OR EXISTS (SELECT 1 FROM casts JOIN live_versions v ON v.id = version_id WHERE holder_id = r.holder_id";
+        sql!("(EXISTS (SELECT 1 FROM live_versions v WHERE v.source_id = r.holder_id")
+            .then(self.within(reach))
+            .then(sql!(of_cast))
+            .then(self.within(reach))
             .then(sql!("))"))
     }
 

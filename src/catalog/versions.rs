@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use sqlx::FromRow;
 
 use super::columns::json;
-use super::sql::{BATCH, Sql, sql};
+use super::sql::{Sql, sql};
 use super::{Conn, Result};
 use crate::records::{
-    Digest, Filter, HolderId, Label, ModelId, ModelName, Reference, Sort, Status, Summary, Time, Version, VersionId,
-    VersionIds, VersionRef,
+    Digest, HolderId, Label, ModelId, ModelName, Reference, Status, Summary, Time, Version, VersionId, VersionIds,
+    VersionRef,
 };
 use crate::tensor::Real;
 
@@ -21,31 +21,6 @@ pub struct NewVersion<'a> {
     pub summary: &'a Summary,
     pub parent: Option<String>,
     pub stored_bytes: u64,
-}
-
-impl Filter {
-    pub(super) fn is_empty(&self) -> bool {
-        self.tags.is_empty() && self.at_least.is_empty() && self.at_most.is_empty() && self.status.is_none()
-    }
-
-    pub(super) fn sql(&self) -> Sql {
-        let tags = self.tags.iter().map(|(name, value)| {
-            sql!(
-                "AND EXISTS (SELECT 1 FROM tags t WHERE t.version_id = v.id AND t.name = ? AND t.value = ?)",
-                name,
-                value.as_str()
-            )
-        });
-        let bounds =
-            self.at_least.iter().map(|bound| (bound, ">= ?)")).chain(self.at_most.iter().map(|bound| (bound, "<= ?)")));
-        let bounds = bounds.map(|((name, value), comparison)| {
-            sql!("AND EXISTS (SELECT 1 FROM metrics f WHERE f.version_id = v.id AND f.name = ? AND f.value", name)
-                .then(sql!(comparison, *value))
-        });
-        tags.chain(bounds)
-            .chain(self.status.map(|status| sql!("AND v.status = ?", status.name())))
-            .fold(sql!(""), Sql::then)
-    }
 }
 
 #[derive(FromRow)]
@@ -63,6 +38,8 @@ struct VersionRow {
     description: Option<String>,
     parent: Option<String>,
     stored_bytes: i64,
+    locked: bool,
+    deleted_at: Option<Time>,
 }
 
 impl From<VersionRow> for Version {
@@ -80,6 +57,8 @@ impl From<VersionRow> for Version {
             aliases: Vec::new(),
             parent: row.parent,
             stored_bytes: row.stored_bytes as u64,
+            locked: row.locked,
+            deleted_at: row.deleted_at,
             job: None,
             ids: VersionIds { version: row.id, model: row.model_id, source: row.source_id, weights: row.weights_id },
         }
@@ -96,35 +75,28 @@ struct LabelRow {
     number: Real,
 }
 
-#[derive(FromRow)]
-pub struct RetentionCandidate {
-    pub id: VersionId,
-    pub number: i64,
-    pub ready: bool,
-    /// Whether an alias or a job needs it.
-    pub pinned: bool,
-}
-
 impl Conn {
     pub async fn version(&mut self, at: &VersionRef) -> Result<Option<Version>> {
-        let condition = sql!("m.name = ? AND", &at.model).then(match &at.reference {
+        let condition = sql!("m.name = ? AND v.deleted_at IS NULL AND", &at.model).then(match &at.reference {
             Reference::Number(number) => sql!("v.number = ?", *number),
             Reference::Alias(alias) => sql!("v.id = (SELECT version_id FROM aliases WHERE model_id = m.id AND name = ?)", alias),
             Reference::Latest => sql!(
-                "v.id = (SELECT id FROM versions WHERE model_id = m.id AND status = 'ready' ORDER BY number DESC LIMIT 1)"
+                "v.id = (SELECT id FROM live_versions WHERE model_id = m.id AND status = 'ready' ORDER BY number DESC LIMIT 1)"
             ),
         });
         Ok(self.versions_where(condition).await?.pop())
     }
 
+    /// Even a deleted one.
     pub async fn version_by_id(&mut self, id: VersionId) -> Result<Version> {
-        Ok(self.version_if_present(id).await?.ok_or(sqlx::Error::RowNotFound)?)
+        Ok(self.versions_where(sql!("v.id = ?", id)).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 
     pub async fn version_if_present(&mut self, id: VersionId) -> Result<Option<Version>> {
-        Ok(self.versions_where(sql!("v.id = ?", id)).await?.pop())
+        Ok(self.versions_where(sql!("v.id = ? AND v.deleted_at IS NULL", id)).await?.pop())
     }
 
+    /// Of any version that has not been purged.
     pub async fn version_id(&mut self, model: ModelId, number: i64) -> Result<Option<VersionId>> {
         self.optional_value(sql!("SELECT id FROM versions WHERE model_id = ? AND number = ?", model, number)).await
     }
@@ -132,7 +104,7 @@ impl Conn {
     /// A model's newest version, if it has not failed and has this fingerprint. A database that is behind cannot tell.
     pub async fn retried_version(&mut self, model: ModelId, fingerprint: Digest) -> Result<Option<Version>> {
         let condition = sql!(
-            "v.id = (SELECT id FROM versions WHERE model_id = ? ORDER BY number DESC LIMIT 1)
+            "v.id = (SELECT id FROM live_versions WHERE model_id = ? ORDER BY number DESC LIMIT 1)
                  AND v.fingerprint = ? AND v.status <> 'failed' AND (SELECT behind FROM instance) = 0",
             model,
             fingerprint,
@@ -145,7 +117,7 @@ impl Conn {
     pub async fn versions_to_examine(&mut self, model: Option<ModelId>, fingerprint: Digest) -> Result<Vec<VersionId>> {
         let select = sql!(
             "SELECT id FROM versions WHERE model_id = ?
-                 AND number = (SELECT MAX(number) FROM versions WHERE model_id = ? AND fingerprint = ?)
+                 AND number = (SELECT MAX(number) FROM live_versions WHERE model_id = ? AND fingerprint = ?)
              UNION SELECT id FROM versions WHERE fingerprint = ? AND source_id IN (
                  SELECT id FROM holders WHERE damaged = 1)
              UNION SELECT id FROM versions WHERE fingerprint = ? AND id IN (
@@ -159,61 +131,11 @@ impl Conn {
         self.column(select).await
     }
 
-    /// Newest first.
-    pub async fn retention_candidates(&mut self, model: ModelId) -> Result<Vec<RetentionCandidate>> {
-        let select = sql!(
-            "SELECT v.id, v.number, v.status = 'ready' AS ready,
-                 EXISTS (SELECT 1 FROM aliases WHERE version_id = v.id)
-                 OR EXISTS (SELECT 1 FROM cast_jobs WHERE version_id = v.id AND source_id IS NOT NULL)
-                 OR EXISTS (SELECT 1 FROM job_sources s WHERE s.model = m.name AND s.number = v.number) AS pinned
-             FROM versions v JOIN models m ON m.id = v.model_id WHERE v.model_id = ? ORDER BY v.number DESC",
-            model
-        );
-        self.all(select).await
-    }
-
-    /// A page of a model's versions. Sorted by number, it starts after the version `cursor`; otherwise `cursor` is
-    /// how many to skip. Versions without the value come last.
-    pub async fn list_versions(
-        &mut self,
-        model: ModelId,
-        filter: &Filter,
-        sort: &Sort,
-        cursor: Option<i64>,
-        limit: u64,
-    ) -> Result<Vec<Version>> {
-        let direction = sql!(if sort.descending { "DESC" } else { "ASC" });
-        let from = match sort.metric() {
-            Some(name) => {
-                sql!("SELECT v.id FROM versions v LEFT JOIN metrics x ON x.version_id = v.id AND x.name = ?", name)
-            }
-            None => sql!("SELECT v.id FROM versions v"),
-        };
-        let select = from.then(sql!("WHERE v.model_id = ?", model)).then(filter.sql());
-        let select = match (sort.field.as_str(), cursor) {
-            ("version", None) => select.then(sql!("ORDER BY v.number")).then(direction).then(sql!("LIMIT ?", limit)),
-            ("version", Some(last)) => {
-                let after = sql!(if sort.descending { "AND v.number < ?" } else { "AND v.number > ?" }, last);
-                select.then(after).then(sql!("ORDER BY v.number")).then(direction).then(sql!("LIMIT ?", limit))
-            }
-            (field, _) => {
-                let order = sql!(if field == "step" { "ORDER BY v.step" } else { "ORDER BY x.value" }).then(direction);
-                select.then(order).then(sql!("NULLS LAST, v.number LIMIT ? OFFSET ?", limit, cursor.unwrap_or(0)))
-            }
-        };
-        let ids: Vec<VersionId> = self.column(select).await?;
-        let mut found = HashMap::new();
-        for batch in ids.chunks(BATCH) {
-            let versions = self.versions_where(sql!("v.id IN").list(batch.iter().copied())).await?;
-            found.extend(versions.into_iter().map(|version| (version.ids.version, version)));
-        }
-        Ok(ids.iter().filter_map(|id| found.remove(id)).collect())
-    }
-
-    async fn versions_where(&mut self, condition: Sql) -> Result<Vec<Version>> {
+    /// Deleted ones too, unless the condition leaves them out.
+    pub(super) async fn versions_where(&mut self, condition: Sql) -> Result<Vec<Version>> {
         let select = sql!(
             "SELECT v.id, v.model_id, m.name AS model, v.number, v.status, v.created_at, v.source_id, v.weights_id,
-                 v.summary, v.step, v.description, v.parent, v.stored_bytes
+                 v.summary, v.step, v.description, v.parent, v.stored_bytes, v.locked = 1 AS locked, v.deleted_at
              FROM versions v JOIN models m ON m.id = v.model_id WHERE"
         );
         let rows: Vec<VersionRow> = self.all(select.then(condition)).await?;
@@ -263,6 +185,7 @@ impl Conn {
         );
         let id = self.value(insert).await?;
         self.run(sql!("UPDATE holders SET examined = 1 WHERE id = ?", new.source)).await?;
+        self.add_sources(id, new.summary).await?;
         self.mark_version(id).await?;
         Ok(id)
     }
@@ -270,9 +193,10 @@ impl Conn {
     /// Writes back everything but the tags, metrics and aliases.
     pub async fn update_version(&mut self, version: &Version) -> Result<()> {
         let VersionIds { version: id, source, weights, .. } = version.ids;
-        self.unexamine_holders(|| sql!("id = ? AND (source_id <> ? OR weights_id <> ?)", id, source, weights)).await?;
+        self.unexamine_holders(sql!("id = ? AND (source_id <> ? OR weights_id <> ?)", id, source, weights)).await?;
         let update = sql!(
-            "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?, stored_bytes = ?
+            "UPDATE versions SET status = ?, source_id = ?, weights_id = ?, summary = ?, step = ?, description = ?,
+                 stored_bytes = ?, locked = ?
              WHERE id = ?",
             version.status.name(),
             source,
@@ -281,6 +205,7 @@ impl Conn {
             version.step,
             version.description.as_deref(),
             version.stored_bytes,
+            version.locked,
             id,
         );
         self.run(update).await?;
@@ -301,9 +226,12 @@ impl Conn {
         self.mark_version(version).await
     }
 
-    pub async fn delete_version(&mut self, version: VersionId) -> Result<()> {
-        self.mark_deleted(|| sql!("id = ?", version)).await?;
-        self.run(sql!("DELETE FROM versions WHERE id = ?", version)).await.map(drop)
+    pub(super) async fn add_sources(&mut self, version: VersionId, summary: &Summary) -> Result<()> {
+        for source in summary.sources() {
+            let insert = "INSERT INTO sources (version_id, source) VALUES (?, ?) ON CONFLICT DO NOTHING";
+            self.run(sql!(insert, version, source.to_string())).await?;
+        }
+        Ok(())
     }
 
     pub async fn stored_cast(&mut self, version: VersionId, recipe: Digest) -> Result<Option<HolderId>> {
@@ -314,7 +242,7 @@ impl Conn {
     /// Replaces an earlier cast with this recipe, unless that one is the version's weights.
     pub async fn store_cast(&mut self, version: VersionId, recipe: Digest, holder: HolderId) -> Result<()> {
         self.mark_version(version).await?;
-        self.unexamine_holders(|| sql!("id = ?", version)).await?;
+        self.unexamine_holders(sql!("id = ?", version)).await?;
         let upsert = sql!(
             "INSERT INTO casts (version_id, recipe, holder_id) VALUES (?, ?, ?)
              ON CONFLICT (version_id, recipe) DO UPDATE SET holder_id = excluded.holder_id
@@ -332,7 +260,7 @@ impl Conn {
 
     pub async fn drop_cast(&mut self, version: VersionId, holder: HolderId) -> Result<()> {
         self.mark_version(version).await?;
-        self.unexamine_holders(|| sql!("id = ?", version)).await?;
+        self.unexamine_holders(sql!("id = ?", version)).await?;
         self.run(sql!("DELETE FROM casts WHERE version_id = ? AND holder_id = ?", version, holder)).await.map(drop)
     }
 }

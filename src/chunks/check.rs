@@ -117,6 +117,8 @@ impl ChunkStore {
         for entry in holders {
             match self.check_holder(entry.holder, claim).await? {
                 Health::Whole => {}
+                // Deleting a damaged version is a remedy, though it keeps what references it can.
+                _ if entry.is_deleted => {}
                 health => damaged.push((entry, health)),
             }
         }

@@ -15,7 +15,7 @@ use crate::catalog::{ObjectKey, PackKind, StoredObject};
 use crate::records::{HolderId, Time, VersionId};
 
 pub struct Collection {
-    /// How long packs stay in the trash.
+    /// How long deleted versions can be restored, and how long packs then stay in the trash.
     pub grace: Duration,
     pub dry_run: bool,
     /// Whether to scan every row, and list the store for objects that were written after their row was collected.
@@ -27,6 +27,8 @@ pub struct Collected {
     pub dry_run: bool,
     /// The versions that retention deleted.
     pub versions: Vec<String>,
+    /// How many deleted versions were past their grace period, and can no longer be restored.
+    pub purged: u64,
     /// Chunks that nothing needed any more, and their stored size.
     pub chunks: u64,
     pub chunk_bytes: u64,
@@ -49,7 +51,7 @@ impl Collected {
 }
 
 impl ChunkStore {
-    /// A dry run counts the versions in `doomed` as deleted.
+    /// A dry run counts the versions in `doomed` as purged.
     pub async fn collect(&self, collection: &Collection, doomed: &[VersionId]) -> Result<Collected> {
         let mut done = Collected { dry_run: collection.dry_run, ..Collected::default() };
         if collection.dry_run {
@@ -62,6 +64,16 @@ impl ChunkStore {
         }
         done.trash_bytes = self.catalog.read().await?.trash_bytes().await?;
         Ok(done)
+    }
+
+    /// The stored size of the chunks that only these versions need. It reads every row, twice.
+    pub async fn freed_by(&self, versions: &[VersionId]) -> Result<u64> {
+        let mut conn = self.catalog.read().await?;
+        let mut doomed = Vec::from_iter(conn.deleted_versions(Time(i64::MAX)).await?.iter().map(|version| version.id));
+        let anyway: u64 = conn.garbage(&doomed).await?.iter().map(|garbage| garbage.bytes).sum();
+        doomed.extend(versions);
+        let in_all: u64 = conn.garbage(&doomed).await?.iter().map(|garbage| garbage.bytes).sum();
+        Ok(in_all.saturating_sub(anyway))
     }
 
     async fn estimate(&self, collection: &Collection, doomed: &[VersionId], done: &mut Collected) -> Result<()> {

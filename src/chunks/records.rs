@@ -138,7 +138,7 @@ impl ChunkStore {
     }
 
     /// Records every change so far, unless the database is behind.
-    pub(super) async fn record_all(&self) -> Result<()> {
+    pub async fn record_all(&self) -> Result<()> {
         let models = self.catalog.read().await?.unrecorded_models().await?;
         for model in models {
             self.record(model, None).await?;

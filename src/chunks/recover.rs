@@ -131,7 +131,8 @@ impl ChunkStore {
         let number = |key: &RecordKey| if let Topic::Version(number) = key.topic { Some(number) } else { None };
         let highest = records.iter().filter_map(number).max().unwrap_or(0);
         let model = self.catalog.write().await?.reserve_numbers(&records[0].model, highest).await?.id;
-        let deleted: BTreeSet<i64> = records.iter().filter(|key| key.is_tombstone).filter_map(number).collect();
+        let were_live = self.catalog.read().await?.version_numbers(model, false).await?;
+        let purged: BTreeSet<i64> = records.iter().filter(|key| key.is_tombstone).filter_map(number).collect();
         // A log's later pages are inserted again after an earlier one, to keep its order.
         let mut open_log = None;
         for keys in records.chunk_by(|a, b| a.topic == b.topic) {
@@ -140,10 +141,9 @@ impl ChunkStore {
                 Topic::Version(version) | Topic::Log { version, .. } => Some(version),
                 _ => None,
             };
-            if version.is_some_and(|version| deleted.contains(&version)) {
+            if version.is_some_and(|version| purged.contains(&version)) {
                 continue;
             }
-            done.versions += u64::from(number(key).is_some());
             let is_in_open_log = matches!(key.topic, Topic::Log { .. }) && version == open_log;
             if self.recover_topic(model, keys, is_in_open_log, done).await? && number(key).is_none() {
                 open_log = version;
@@ -154,21 +154,26 @@ impl ChunkStore {
         tx.lock_model_by_id(model).await?;
         for key in records.iter().filter(|key| !key.is_tombstone) {
             if let Topic::Version(version) | Topic::Log { version, .. } = key.topic
-                && deleted.contains(&version)
+                && purged.contains(&version)
             {
                 tx.add_record(model, key).await?;
             }
         }
         for (key, number) in records.iter().filter(|key| key.is_tombstone).filter_map(|key| Some((key, number(key)?))) {
             if let Some(version) = tx.version_id(model, number).await? {
-                let aliases = tx.delete_with_aliases(version).await?;
+                let aliases = tx.purge_with_aliases(version).await?;
                 done.lost_aliases.extend(aliases.iter().map(|alias| format!("{}@{alias}", key.model)));
-                done.deleted_versions.push(format!("{}@{number}", key.model));
             }
             tx.mark_restored(model, &key.topic).await?;
             tx.supersede(model, key).await?;
         }
-        tx.revive_model(model).await?;
+        tx.revive(model).await?;
+        let mut deleted = tx.version_numbers(model, true).await?;
+        deleted.extend(purged);
+        let recorded: BTreeSet<i64> = records.iter().filter_map(number).collect();
+        done.versions += recorded.difference(&deleted).count() as u64;
+        let name = &records[0].model;
+        done.deleted_versions.extend(were_live.intersection(&deleted).map(|number| format!("{name}@{number}")));
         Ok(tx.commit().await?)
     }
 
@@ -228,8 +233,8 @@ async fn restore(
             tx.restore_model(model, &record).await?;
         }
         (Topic::Version(number), BucketRecord::Version(record)) => {
+            done.restored_versions += u64::from(record.deleted_at.is_none());
             tx.restore_version(model, *number, *record).await?;
-            done.restored_versions += 1;
         }
         (Topic::Log { version, page }, BucketRecord::Log(records)) => {
             let Some(version) = tx.version_id(model, *version).await? else { return Ok(false) };

@@ -17,7 +17,7 @@ const ACTOR: &str = "command line";
 
 #[derive(clap::Args)]
 pub struct Gc {
-    /// How long collected packs are kept, for running downloads and restored backups
+    /// How long a deleted version can be restored, and how long its packs are then kept for downloads and backups
     #[arg(long, env = "STATEHOUSE_GC_GRACE", default_value = "24h", value_parser = duration)]
     grace: Duration,
     /// Report what would go, and change nothing
@@ -41,6 +41,8 @@ impl Gc {
         }
         let verb = if dry_run { "would delete" } else { "deleted" };
         collected.versions.iter().try_for_each(|version| output::text(&format!("{verb} {version}")))?;
+        let purge = if dry_run { "would purge" } else { "purged" };
+        output::text(&format!("{purge} {} deleted versions whose grace period is over", collected.purged))?;
         output::text(&format!(
             "{verb} {} chunks ({}), and {} objects ({})",
             collected.chunks,
@@ -130,9 +132,10 @@ impl Tokens {
     pub async fn run(self, as_json: bool) -> anyhow::Result<()> {
         match self.action {
             Action::Create(new) => {
-                let (token, secret) = self.storage.open().await?.access.create_token(new, ACTOR).await?;
+                let created = self.storage.open().await?.access.create_token(new, ACTOR).await?;
+                let token = &created.details;
                 eprintln!("made token {} (`{}`), with the {} scope", token.id, token.name, token.scope.name());
-                output::text(&secret)?;
+                output::either(as_json, &json!(created), &created.token)?;
             }
             Action::List => {
                 let tokens = self.storage.open_existing().await?.access.tokens().await?;

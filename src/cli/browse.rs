@@ -2,28 +2,37 @@
 
 use anyhow::Result;
 use reqwest::Method;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::flags::{Remote, labelled};
 use super::{describe, output};
 use crate::client::{add_labels, progress};
-use crate::records::{Label, ModelName, Warning};
+use crate::records::{Digest, Label, ModelName, VersionRef};
 use crate::server::api::{DiffFormat, DiffQuery};
-
-const PAGE: u64 = 1000;
 
 #[derive(clap::Args)]
 pub struct Ls {
     /// List this model's versions, newest first, instead of the models
     model: Option<ModelName>,
+    /// List the versions of all models. --digest, --parent and --deleted imply it
+    #[arg(long, env = "STATEHOUSE_VERSIONS")]
+    versions: bool,
     /// Only models whose name contains this, in any case
     #[arg(long, env = "STATEHOUSE_SEARCH", conflicts_with = "model")]
     search: Option<String>,
     /// Only versions with this tag, or the models that have one. Repeats
     #[arg(long, env = "STATEHOUSE_TAG", value_name = "NAME=VALUE", value_parser = labelled::<String>)]
     tag: Vec<(Label, String)>,
-    /// `metric.NAME`; `name` or `updated_at` for models; `version` or `step` for versions. A leading `-` reverses it
+    /// Only versions whose weights have this digest
+    #[arg(long, env = "STATEHOUSE_DIGEST")]
+    digest: Option<Digest>,
+    /// Only versions that descend from this one
+    #[arg(long, env = "STATEHOUSE_PARENT", value_name = "MODEL@REF")]
+    parent: Option<VersionRef>,
+    /// Only deleted versions that can be restored
+    #[arg(long, env = "STATEHOUSE_DELETED")]
+    deleted: bool,
+    /// `metric.NAME`; `name`, `updated_at`, `stored_bytes` or `logical_bytes` for models; `version` or `step` for versions. A leading `-` reverses it
     #[arg(long, env = "STATEHOUSE_SORT", allow_hyphen_values = true)]
     sort: Option<String>,
     /// The most to list [default: all]
@@ -33,52 +42,31 @@ pub struct Ls {
     remote: Remote,
 }
 
-#[derive(Deserialize)]
-struct Page {
-    items: Vec<Value>,
-    next: Option<String>,
-    #[serde(default)]
-    warnings: Vec<Warning>,
-}
-
 impl Ls {
     pub async fn run(self, as_json: bool) -> Result<()> {
         let client = self.remote.client()?;
-        let limit = self.limit.unwrap_or(u64::MAX);
-        let mut list = match &self.model {
+        let filters = [
+            ("digest", self.digest.map(|digest| digest.to_string())),
+            ("parent", self.parent.map(|parent| parent.to_string())),
+            ("deleted", self.deleted.then(|| "true".into())),
+        ];
+        let lists_versions = self.versions || self.model.is_some() || filters.iter().any(|(_, value)| value.is_some());
+        let mut url = match &self.model {
             Some(model) => client.url(&["models", model.as_str(), "versions"]),
-            None => client.url(&["models"]),
+            None => client.url(&[if lists_versions { "versions" } else { "models" }]),
         };
-        add_labels(&mut list, "tag", &self.tag);
-        let mut items = Vec::new();
-        let mut cursor = None;
-        let mut warnings = Vec::new();
-        loop {
-            let mut url = list.clone();
-            let wanted = Some(PAGE.min(limit - items.len() as u64).to_string());
-            let query = [("search", &self.search), ("sort", &self.sort), ("limit", &wanted), ("cursor", &cursor)];
-            url.query_pairs_mut().extend_pairs(query.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
-            let page: Page = client.look_up(&url).await?;
-            if items.is_empty() {
-                warnings = page.warnings;
-            }
-            items.extend(page.items);
-            cursor = page.next;
-            if cursor.is_none() || items.len() as u64 >= limit {
-                break;
-            }
-        }
-        output::warn(&warnings);
+        add_labels(&mut url, "tag", &self.tag);
+        let query = filters.into_iter().chain([("search", self.search), ("sort", self.sort)]);
+        url.query_pairs_mut().extend_pairs(query.filter_map(|(name, value)| Some((name, value?))));
+        let list = client.list::<Value>(&url, self.limit).await?;
+        output::warn(&list.warnings);
         if as_json {
-            let mut list = json!({"items": items, "next": cursor});
-            if !warnings.is_empty() {
-                list["warnings"] = json!(warnings);
-            }
-            return Ok(output::json(&list)?);
+            return Ok(output::json(&json!(list))?);
         }
-        let table = match self.model {
-            Some(_) => serde_json::from_value(items.into()).map(describe::versions),
-            None => serde_json::from_value(items.into()).map(describe::models),
+        let items = Value::from(list.items);
+        let table = match lists_versions {
+            true => serde_json::from_value(items).map(|versions| describe::versions(versions, self.model.is_none())),
+            false => serde_json::from_value(items).map(describe::models),
         };
         Ok(output::text(&table.map_err(|error| client.unexpected(error))?)?)
     }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::analysis::{Cell, Style, Table, TensorInfo, printable};
 use crate::manifest::Inspection;
-use crate::records::{KeptTensor, Model, Report, Summary, Time, Version, WeightsInfo, quoted};
+use crate::records::{AliasMove, KeptTensor, Model, Report, Summary, Time, Version, WeightsInfo, quoted};
 
 fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -74,11 +74,13 @@ pub fn models(models: Vec<Model>) -> String {
     Table::new(&["model", "versions", "latest", "updated", "uploaded", "stored", "aliases"], rows).render(Style::Text)
 }
 
-pub fn versions(versions: Vec<Version>) -> String {
+/// With `across`, each is named with its model.
+pub fn versions(versions: Vec<Version>, across: bool) -> String {
     let rows = versions.into_iter().map(|version| {
+        let status = if version.deleted_at.is_some() { "deleted" } else { version.status.name() };
         vec![
-            Cell::count(version.version),
-            Cell::word(version.status.name()),
+            if across { Cell::name(version.at()) } else { Cell::count(version.version) },
+            Cell::word(if version.locked { format!("{status}, locked") } else { status.into() }),
             minute(version.created_at),
             Cell::count(version.step),
             Cell::word(listed(version.summary.weights.dtypes.keys())),
@@ -92,9 +94,38 @@ pub fn versions(versions: Vec<Version>) -> String {
     Table::new(header, rows).render(Style::Text)
 }
 
+pub fn moves(moves: &[AliasMove]) -> String {
+    let rows = moves.iter().map(|entry| {
+        vec![
+            minute(entry.at),
+            Cell::count(entry.from),
+            Cell::count(entry.to),
+            Cell::word(entry.cause.name()),
+            Cell::name(&entry.actor),
+            Cell::name(listed(&entry.override_reason)),
+        ]
+    });
+    Table::new(&["at", "from", "to", "cause", "by", "override"], rows).render(Style::Text)
+}
+
+/// Those that have a value, a line each.
+fn facts(facts: &[(&str, String)]) -> String {
+    let given = facts.iter().filter(|(_, value)| !value.is_empty());
+    given.map(|(name, value)| format!("{name:<12}{}\n", printable(value))).collect()
+}
+
+pub fn labels(version: &Version) -> String {
+    facts(&[
+        ("version", version.at().to_string()),
+        ("tags", assigned(&version.tags)),
+        ("metrics", assigned(&version.metrics)),
+        ("description", listed(&version.description)),
+    ])
+}
+
 pub fn inspection(inspection: &Inspection, tensors: Vec<TensorInfo>) -> String {
     let Summary { format, files, weights: found, normalization, provenance, components, .. } = &inspection.summary;
-    let facts = [
+    let facts = facts(&[
         ("format", format.clone()),
         ("framework", provenance.framework.clone().unwrap_or_default()),
         ("files", listed(files.iter().map(|file| format!("{} ({})", file.name, ByteSize(file.size))))),
@@ -107,9 +138,7 @@ pub fn inspection(inspection: &Inspection, tensors: Vec<TensorInfo>) -> String {
         ("other keys", listed(provenance.groups.iter().map(|group| &group.key))),
         ("step", listed(inspection.scores.step)),
         ("metrics", assigned(&inspection.scores.metrics)),
-    ];
-    let facts = facts.iter().filter(|(_, value)| !value.is_empty());
-    let facts: String = facts.map(|(name, value)| format!("{name:<12}{}\n", printable(value))).collect();
+    ]);
     let rows = tensors.into_iter().map(|tensor| {
         let unusual = |count: u64| Cell::count((count > 0).then_some(count as i64));
         let kind = tensor.kind.map(|kind| kind.describe().to_string());

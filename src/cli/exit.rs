@@ -45,7 +45,7 @@ pub fn failure(error: anyhow::Error) -> Failure {
         Problem { code: "internal" | "storage_full" | "database_unavailable" | "store_unavailable", .. } => {
             Failure::new("local", cause)
         }
-        Problem { status, code, detail, .. } => Failure::new(code, detail).with_status(status),
+        problem => serde_json::from_value(json!(problem)).expect("a failure has the fields of a problem"),
     }
 }
 

@@ -1,10 +1,12 @@
 //! The values of flags that several commands have.
 
 use std::fmt::Display;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use ipnet::IpNet;
 use reqwest::Url;
 
 use crate::client::{Client, Peer, add_labels};
@@ -78,6 +80,11 @@ pub fn address(text: &str) -> Result<Url, String> {
     Some(url.map_err(|error| error.to_string())?)
         .filter(|url| matches!(url.scheme(), "http" | "https"))
         .ok_or("it must start with http:// or https://".into())
+}
+
+/// A block of addresses, or a single one.
+pub fn block(text: &str) -> Result<IpNet, ipnet::AddrParseError> {
+    text.parse::<IpAddr>().map(IpNet::from).or_else(|_| text.parse())
 }
 
 /// A flag's `NAME=VALUE`.

@@ -7,6 +7,7 @@ mod copy;
 mod derive;
 mod derive_local;
 mod describe;
+mod edit;
 mod exit;
 mod flags;
 mod import;
@@ -14,6 +15,7 @@ mod offline;
 mod output;
 mod pull;
 mod push;
+mod release;
 mod serve;
 mod storage;
 
@@ -70,8 +72,26 @@ enum Command {
     Import(import::Import),
     /// Compare two versions
     Diff(browse::Diff),
-    /// List the models, or one model's versions
+    /// List the models, one model's versions, or versions across models
     Ls(browse::Ls),
+    /// Move an alias to a version, through its gate
+    Promote(release::Promote),
+    /// Move an alias back to the version that it had before, even if that has worse metrics
+    Rollback(release::Rollback),
+    /// List an alias's moves, newest first
+    History(release::History),
+    /// Show, set or remove the checks that a version must pass to take an alias
+    Gate(release::GateCommand),
+    /// Show or change a version's tags, metrics and description
+    Tag(edit::Tag),
+    /// Delete a version, an alias or a model
+    Rm(edit::Rm),
+    /// Bring back a version that was deleted within the grace period
+    Restore(edit::Restore),
+    /// Keep a version from being edited or deleted
+    Lock(edit::Target),
+    /// Let a version be edited and deleted again
+    Unlock(edit::Target),
     /// Describe a checkpoint, without a server
     Inspect(offline::Inspect),
     /// Normalize, cast and rewrite a checkpoint, without a server
@@ -156,6 +176,15 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Import(import::Import::Mlflow(import)) => import.run(cli.json).await?,
         Command::Diff(diff) => diff.run(cli.json).await?,
         Command::Ls(ls) => ls.run(cli.json).await?,
+        Command::Promote(promote) => promote.run(cli.json).await?,
+        Command::Rollback(rollback) => rollback.run(cli.json).await?,
+        Command::History(history) => history.run(cli.json).await?,
+        Command::Gate(gate) => gate.run(cli.json).await?,
+        Command::Tag(tag) => tag.run(cli.json).await?,
+        Command::Rm(rm) => rm.run(cli.json).await?,
+        Command::Restore(restore) => restore.run(cli.json).await?,
+        Command::Lock(target) => target.lock(true, cli.json).await?,
+        Command::Unlock(target) => target.lock(false, cli.json).await?,
         Command::Inspect(inspect) => inspect.run(cli.json).await?,
         Command::Convert(convert) => convert.run(cli.json).await?,
         Command::Quantize(quantize) => quantize.run(cli.json).await?,

@@ -33,6 +33,11 @@ pub fn json(value: &Value) -> io::Result<()> {
     raw((line + "\n").as_bytes())
 }
 
+/// A result in the form that was asked for.
+pub fn either(as_json: bool, value: &Value, words: &str) -> io::Result<()> {
+    if as_json { json(value) } else { text(words) }
+}
+
 pub fn warn<'a>(warnings: impl IntoIterator<Item = &'a Warning>) {
     warnings.into_iter().for_each(|warning| note(&format!("warning: {}", warning.message)));
 }

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use ipnet::IpNet;
 use reqwest::Url;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::flags::{address, duration, size};
+use super::flags::{address, block, duration, size};
 use super::storage::{Storage, default_memory};
 use crate::chunks::Collection;
 use crate::convert::{Backend, BackendChoice, DeviceChoice};
@@ -24,7 +25,7 @@ use crate::server::api::guard::Admission;
 use crate::server::api::telemetry::Telemetry;
 use crate::server::listen::Listener;
 use crate::server::web::router;
-use crate::server::{Issuers, Upstream};
+use crate::server::{Issuers, Upstream, webhooks};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -67,7 +68,7 @@ pub struct Serve {
     /// How often to collect garbage; 0 for never
     #[arg(long, env = "STATEHOUSE_GC_INTERVAL", default_value = "1h", value_parser = duration)]
     gc_interval: Duration,
-    /// How long collected packs are kept, for running downloads and restored backups
+    /// How long a deleted version can be restored, and how long its packs are then kept for downloads and backups
     #[arg(long, env = "STATEHOUSE_GC_GRACE", default_value = "24h", value_parser = duration)]
     gc_grace: Duration,
     /// How long a resumable upload or a draft lasts after its last byte
@@ -79,6 +80,9 @@ pub struct Serve {
     /// Another hub, from which /hf reads the names that are not this registry's
     #[arg(long, env = "STATEHOUSE_HF_UPSTREAM", value_name = "URL", value_parser = address, hide_env_values = true)]
     hf_upstream: Option<Url>,
+    /// A block of private addresses that webhooks may reach, such as 10.1.0.0/16; repeats
+    #[arg(long, env = "STATEHOUSE_WEBHOOK_ALLOW", value_name = "CIDR", value_delimiter = ',', value_parser = block)]
+    webhook_allow: Vec<IpNet>,
     #[command(flatten)]
     worker: Work,
 }
@@ -144,6 +148,14 @@ impl Serve {
             let work = jobs::work(registry.derive.clone(), self.worker.runner(backend), true, stop_workers.clone());
             workers.spawn(stopping(work, stop.clone()));
         }
+        let webhooks = webhooks::Sender::new(self.webhook_allow, registry.events.lease / 2);
+        let sender = webhooks.clone();
+        workers.spawn(jobs::deliver(
+            registry.events.clone(),
+            move |message| sender.clone().send(message),
+            stop.clone(),
+        ));
+        let _feed = cpu::spawn(registry.events.clone().watch());
         if self.auth && registry.access.tokens().await?.is_empty() {
             tracing::warn!("there is no token yet; make one with `statehouse token create --scope admin`");
         }
@@ -170,6 +182,7 @@ impl Serve {
             upload_expiry: self.upload_expiry,
             shard_size: self.hf_shard_size,
             upstream,
+            webhooks,
             tasks: tasks.clone(),
             telemetry: Telemetry::new()?,
         }));

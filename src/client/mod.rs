@@ -27,11 +27,11 @@ use futures_util::stream::{BoxStream, StreamExt};
 use indicatif::ProgressBar;
 use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::codec::packet::PACKETS;
-use crate::records::{Digest, Label};
+use crate::records::{Digest, Label, Warning};
 use crate::server::http_builder;
 
 /// Adds `PREFIX.NAME=VALUE` parameters.
@@ -45,6 +45,14 @@ struct Info {
     /// An older server has none.
     #[serde(default)]
     transfers: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct List<T> {
+    pub items: Vec<T>,
+    next: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
 }
 
 /// What a client talks to, and where the user gave its address and its token.
@@ -186,6 +194,27 @@ impl Client {
         let bar = ProgressBar::hidden();
         let get = async || self.read(self.send(self.request(Method::GET, url)).await?).await;
         self.retrying(&bar, async || self.unless_stalled(&bar, get()).await).await
+    }
+
+    /// A list across its pages, to its end or to `limit`.
+    pub async fn list<T: DeserializeOwned>(&self, url: &Url, limit: Option<u64>) -> Result<List<T>> {
+        const PAGE: u64 = 1000;
+        let mut list = List { items: Vec::new(), next: None, warnings: Vec::new() };
+        let room = |list: &List<T>| limit.unwrap_or(u64::MAX).saturating_sub(list.items.len() as u64);
+        loop {
+            let mut url = url.clone();
+            url.query_pairs_mut().append_pair("limit", &PAGE.min(room(&list)).to_string());
+            url.query_pairs_mut().extend_pairs(list.next.iter().map(|cursor| ("cursor", cursor)));
+            let page: List<T> = self.look_up(&url).await?;
+            if list.items.is_empty() {
+                list.warnings = page.warnings;
+            }
+            list.items.extend(page.items);
+            list.next = page.next;
+            if list.next.is_none() || room(&list) == 0 {
+                return Ok(list);
+            }
+        }
     }
 
     pub async fn retrying<T>(&self, bar: &ProgressBar, attempt: impl AsyncFn() -> Result<T, Failure>) -> Result<T> {

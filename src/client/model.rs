@@ -13,7 +13,7 @@ use super::packer::Packer;
 use super::push::{Outgoing, Publisher};
 use super::{Client, Failure, add_labels};
 use crate::formats::Upload;
-use crate::records::{Label, ModelName, Record, Reference, Version, random_id};
+use crate::records::{AliasName, Label, Model, ModelName, Record, Reference, Version, random_id};
 use crate::registry::Options;
 use crate::tensor::Real;
 
@@ -22,12 +22,6 @@ const RECORDS_AT_ONCE: usize = 10_000;
 pub struct RemoteModel<'a> {
     pub client: &'a Client,
     pub name: &'a ModelName,
-}
-
-#[derive(Deserialize)]
-struct Page<T> {
-    items: Vec<T>,
-    next: Option<String>,
 }
 
 impl RemoteModel<'_> {
@@ -39,35 +33,30 @@ impl RemoteModel<'_> {
         self.url(&[&["versions", &version.version.to_string()], rest].concat())
     }
 
-    async fn list<T: DeserializeOwned>(&self, list: Url) -> Result<Vec<T>> {
-        let mut items = Vec::new();
-        let mut cursor = None;
-        loop {
-            let mut url = list.clone();
-            url.query_pairs_mut().append_pair("limit", "1000").extend_pairs(cursor.map(|cursor| ("cursor", cursor)));
-            let page: Page<T> = self.client.look_up(&url).await?;
-            items.extend(page.items);
-            cursor = page.next;
-            if cursor.is_none() {
-                return Ok(items);
-            }
-        }
-    }
-
     pub async fn version(&self, reference: &Reference) -> Result<Version> {
         self.client.look_up(&self.url(&["versions", &reference.to_string()])).await
     }
 
     /// Newest first. A model that does not exist has none.
     pub async fn versions(&self) -> Result<Vec<Version>> {
-        match self.list(self.url(&["versions"])).await.map_err(Failure::of) {
+        match self.client.list(&self.url(&["versions"]), None).await.map_err(Failure::of) {
             Err(failure) if failure.code == "model_not_found" => Ok(Vec::new()),
-            versions => Ok(versions?),
+            versions => Ok(versions?.items),
         }
     }
 
     pub async fn log(&self, version: &Version) -> Result<Vec<Record>> {
-        self.list(self.version_url(version, &["metrics"])).await
+        Ok(self.client.list(&self.version_url(version, &["metrics"]), None).await?.items)
+    }
+
+    /// The version that an alias points to, if it is set.
+    pub async fn alias(&self, alias: &AliasName) -> Result<Option<i64>> {
+        Ok(self.client.look_up::<Model>(&self.url(&[])).await?.aliases.get(alias.as_str()).copied())
+    }
+
+    pub async fn delete(&self, url: &Url) -> Result<()> {
+        let delete = async || self.client.send(self.client.request(Method::DELETE, url)).await;
+        self.client.retrying(&ProgressBar::hidden(), delete).await.map(drop)
     }
 
     /// A request that may be repeated.

@@ -67,6 +67,26 @@ impl Manifest {
         Ok(self.name(Some(key.into()), members, |index| self.tensors[index].layout.shape())?.0)
     }
 
+    /// A weight whose name lost this segment: what the checkpoint calls it, and its name now.
+    pub fn renamed_by(&self, segment: &str) -> Option<(String, &str)> {
+        let own_name = |path: &Path| {
+            let start = self.weights.key.as_ref().map_or(Some(0), |key| normalize::under_key(path, key))?;
+            Some(path[start..].join(".")).filter(|name| name.split('.').any(|part| part == segment))
+        };
+        let has = |name: &str| name.split('.').filter(|part| *part == segment).count();
+        let mut candidates = self.entries.iter().filter_map(|(path, item)| Some((own_name(path)?, item))).take(64);
+        candidates.find_map(|(old, item)| {
+            // Tied weights have one item, so the old name must also hold the new one's segments.
+            let is_left_of_old = |name: &str| {
+                let mut parts = old.split('.');
+                has(name) < has(&old) && name.split('.').all(|part| parts.any(|other| other == part))
+            };
+            let weight =
+                self.weights.entries.iter().find(|weight| weight.item == *item && is_left_of_old(&weight.name))?;
+            Some((old, weight.name.as_str()))
+        })
+    }
+
     pub fn tensor(&self, item: Item) -> Option<&Tensor> {
         if let Item::Tensor(index) = item { self.tensors.get(index as usize) } else { None }
     }

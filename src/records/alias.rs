@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Goal, Label, Time};
+use super::{AliasName, Goal, Label, Time, VersionRef};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -12,6 +12,12 @@ pub enum Cause {
     Move,
     Rollback,
     Delete,
+}
+
+impl Cause {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -52,22 +58,86 @@ pub struct Gate {
     pub metrics: Vec<MetricCheck>,
 }
 
-/// The version has this metric, and it is no worse than that of the alias's version by more than `margin`.
+impl Gate {
+    /// Refuses one that is of no use, and fills in the default margins.
+    pub fn completed(mut self) -> Result<Self, String> {
+        if !self.finite && !self.same_shapes && self.metrics.is_empty() {
+            return Err("this gate checks nothing; set `finite`, `same_shapes` or `metrics`".into());
+        }
+        for check in &mut self.metrics {
+            match (check.min, check.max) {
+                (None, None) => check.margin = check.margin.or(Some(0.0)),
+                (Some(min), Some(max)) if min > max => {
+                    return Err(format!("no value of `{}` is at least {min} and at most {max}", check.name));
+                }
+                _ => {}
+            }
+        }
+        Ok(self)
+    }
+
+    /// What each check asks of a version, in words.
+    pub fn demands(&self) -> Vec<String> {
+        let mut demands = Vec::new();
+        demands.extend(self.finite.then(|| "no weight is NaN or infinite".into()));
+        demands.extend(self.same_shapes.then(|| "names and shapes are those of the current version".into()));
+        for MetricCheck { name, margin, min, max, .. } in &self.metrics {
+            demands.extend(min.map(|min| format!("metric `{name}` is at least {min}")));
+            demands.extend(max.map(|max| format!("metric `{name}` is at most {max}")));
+            demands.extend(margin.map(|margin| match margin {
+                0.0 => format!("metric `{name}` is no worse than the current version's"),
+                ..0.0 => format!("metric `{name}` is better than the current version's by {} or more", -margin),
+                _ => format!("metric `{name}` is at most {margin} worse than the current version's"),
+            }));
+        }
+        demands
+    }
+}
+
+/// The version has a finite value of this metric, within each limit that is given.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MetricCheck {
     pub name: Label,
-    /// Negative to demand an improvement.
-    #[serde(default)]
-    pub margin: f64,
-    /// Default: the model's goal for this metric.
+    /// How much worse than that of the alias's version it may be; negative to demand an improvement. Default: 0, unless
+    /// there is a `min` or a `max`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub margin: Option<f64>,
+    /// For `margin`. Default: the model's goal for this metric.
     pub goal: Option<Goal>,
+    /// The lowest value that passes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<f64>,
+    /// The highest value that passes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<f64>,
+}
+
+/// What an alias's gate says of a version.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Verdict {
+    pub alias: AliasName,
+    #[schema(value_type = String, example = "resnet@3")]
+    pub version: VersionRef,
+    /// The version that the alias points to, with which it was compared.
+    pub current: Option<i64>,
+    /// Null if the alias has none. Every version then passes.
+    pub gate: Option<Gate>,
+    pub passes: bool,
+    /// Each check that failed.
+    pub checks: Vec<FailedCheck>,
 }
 
 /// A check of a gate that a version did not pass.
-#[derive(Debug, Clone, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FailedCheck {
     /// `finite`, `same_shapes`, or `metric.` and a name.
     pub check: String,
     pub detail: String,
+}
+
+impl FailedCheck {
+    pub fn is_of_a_metric(&self) -> bool {
+        self.check.starts_with("metric.")
+    }
 }

@@ -60,7 +60,7 @@ const SLASH: &str = "!";
 pub struct RecordKey {
     pub model: ModelName,
     pub topic: Topic,
-    /// An empty object, which says that a version has been deleted.
+    /// An empty object, which says that a version has been purged.
     pub is_tombstone: bool,
     pub revision: i64,
 }
@@ -133,6 +133,11 @@ pub struct VersionRecord {
     /// While it is converting: what its cast is for, and the aliases that wait for it.
     pub purpose: Option<Purpose>,
     pub deferred: Vec<DeferredMove>,
+    #[serde(default)]
+    pub locked: bool,
+    /// Set until it is restored, or is purged and gets its tombstone.
+    #[serde(default)]
+    pub deleted_at: Option<Time>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -36,6 +36,7 @@ id!(DraftId);
 id!(JobId);
 id!(ModelId);
 id!(TokenId);
+id!(WebhookId);
 id! {
     /// Not a version's number, which counts within its model.
     VersionId

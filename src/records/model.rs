@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Goal, Label, ModelName, Time, goal_of};
+use super::{Goal, Label, ModelName, Time, Warning, goal_of};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Model {
@@ -19,7 +19,7 @@ pub struct Model {
     pub aliases: BTreeMap<String, i64>,
     /// The size of its versions as uploaded.
     pub logical_bytes: u64,
-    /// What they added to the store.
+    /// What they take in the store. What they share with an older version of another model counts there.
     pub stored_bytes: u64,
     #[serde(flatten)]
     pub settings: ModelSettings,
@@ -43,7 +43,7 @@ impl ModelSettings {
     }
 }
 
-/// Which versions a collection keeps. Aliased ones, the latest, and those with a running job always stay.
+/// Which versions a collection keeps. Aliased and locked ones, the latest, and those with a running job always stay.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retention {
@@ -54,6 +54,35 @@ pub struct Retention {
     #[serde(default)]
     pub keep_best: u32,
     pub metric: Option<Label>,
+    /// Also keep this many of the versions that each alias had before, so that it can be rolled back.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub keep_previous: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+impl Retention {
+    pub fn check(&self) -> Result<(), String> {
+        match (self.keep_last > 0 || self.keep_best > 0) && (self.keep_best > 0) == self.metric.is_some() {
+            true => Ok(()),
+            false => {
+                Err("`retention` needs `keep_last`, or `keep_best` with its `metric`, or both; each counts from 1"
+                    .into())
+            }
+        }
+    }
+}
+
+/// What would be deleted.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Deletion {
+    #[schema(example = json!(["resnet@2"]))]
+    pub versions: Vec<String>,
+    /// The stored size of the chunks that nothing else needs. They go once the grace period is over.
+    pub freed_bytes: u64,
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]

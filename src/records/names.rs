@@ -249,6 +249,10 @@ pub struct Sort {
 }
 
 impl Sort {
+    pub fn newest() -> Self {
+        Self { descending: true, field: "version".into() }
+    }
+
     pub fn metric(&self) -> Option<&str> {
         self.field.strip_prefix("metric.")
     }

@@ -1,11 +1,12 @@
 //! A version, and the conditions by which versions are found.
 
 use std::collections::BTreeMap;
+use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{HolderId, Job, Label, ModelId, ModelName, Reference, Summary, Time, VersionId, VersionRef};
+use super::{Digest, HolderId, Job, Label, ModelId, ModelName, Reference, Summary, Time, VersionId, VersionRef};
 use crate::tensor::Real;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -55,8 +56,14 @@ pub struct Version {
     pub aliases: Vec<String>,
     #[schema(example = "resnet@2")]
     pub parent: Option<String>,
-    /// What this version added to the store, after deduplication and compression.
+    /// What it takes in the store beyond older versions, after deduplication and compression.
     pub stored_bytes: u64,
+    /// Present if an admin has locked it against deletion and edits.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub locked: bool,
+    /// Present if it has been deleted, and can still be restored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted_at: Option<Time>,
     /// In the answer to a publish that did not wait: the job that makes its weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<Job>,
@@ -78,13 +85,25 @@ impl Version {
     pub fn at(&self) -> VersionRef {
         VersionRef::new(&self.model, Reference::Number(self.version))
     }
+
+    pub fn parent(&self) -> Option<VersionRef> {
+        self.parent.as_ref()?.parse().ok()
+    }
 }
 
 /// Conditions on versions; all must hold.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Filter {
     pub tags: Vec<(Label, String)>,
     pub at_least: Vec<(Label, Real)>,
     pub at_most: Vec<(Label, Real)>,
     pub status: Option<Status>,
+    /// Of the weights.
+    pub digest: Option<Digest>,
+    /// This and the next go by number.
+    pub parent: Option<VersionRef>,
+    /// One of those that it was derived from.
+    pub source: Option<VersionRef>,
+    /// Those that can be restored, in place of the others.
+    pub deleted: bool,
 }

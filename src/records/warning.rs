@@ -22,3 +22,30 @@ pub fn quoted<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
         more => format!("{} and {more} more", shown.join(", ")),
     }
 }
+
+/// Up to five of the names that a mistyped one may stand for, the likeliest first.
+pub fn alike<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let typed = typed.to_lowercase();
+    let likeness = |name: &str| match name.to_lowercase() {
+        name if name.contains(&typed) => strsim::jaro_winkler(&typed, &name).max(0.9),
+        name => strsim::jaro_winkler(&typed, &name),
+    };
+    let mut found: Vec<(f64, &str)> = names.into_iter().map(|name| (likeness(name), name)).collect();
+    found.retain(|(likeness, _)| *likeness > 0.8);
+    found.sort_by(|a, b| b.0.total_cmp(&a.0));
+    found.into_iter().take(5).map(|(_, name)| name).collect()
+}
+
+impl Warning {
+    /// That `owner` lacks a metric which was asked for, if it does.
+    pub fn unknown_metric<'a>(owner: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        let known = Vec::from_iter(known);
+        let others = match alike(name, known.iter().copied()) {
+            _ if known.contains(&name) => return None,
+            _ if known.is_empty() => ", nor any other".into(),
+            alike if alike.is_empty() => format!("; it has {}", quoted(known)),
+            alike => format!("; it has {}", quoted(alike)),
+        };
+        Some(Self::new("unknown_metric", format!("`{owner}` has no metric `{name}`{others}")))
+    }
+}

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use super::{AccessError, DeriveError, ExportError, IngestError, LookupError, PromoteError};
+use super::{AccessError, DeriveError, EditError, ExportError, IngestError, LookupError, PromoteError};
 use crate::analysis::metrics::LogError;
 use crate::catalog::CatalogError;
 use crate::chunks::ChunkError;
@@ -23,6 +23,8 @@ pub enum Error {
     Access(#[from] AccessError),
     #[error(transparent)]
     Lookup(#[from] LookupError),
+    #[error(transparent)]
+    Edit(#[from] EditError),
     #[error(transparent)]
     Ingest(#[from] IngestError),
     #[error(transparent)]

@@ -10,6 +10,10 @@ pub enum LookupError {
     NoModel(ModelName),
     #[error("model `{}` has no version or alias `{}`", .0.model, .0.reference)]
     NoVersion(VersionRef),
+    #[error("`{0}` has been deleted; until its grace period ends, `statehouse restore {0}` brings it back")]
+    Deleted(VersionRef),
+    #[error("`{0}` cannot be restored: it never existed, or its grace period has ended")]
+    NotRestorable(VersionRef),
     #[error("there is no open draft `{0}`: it has had no file, or was published, dropped or left to expire")]
     NoDraft(String),
     #[error("{what} `{name}` does not exist")]
@@ -25,6 +29,11 @@ pub async fn find_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> {
         return Ok(version);
     }
     find_model(conn, &at.model).await?;
+    if let Reference::Number(number) = at.reference
+        && conn.deleted_version(&at.model, number).await?.is_some()
+    {
+        return Err(LookupError::Deleted(at.clone()).into());
+    }
     Err(LookupError::NoVersion(at.clone()).into())
 }
 

@@ -3,6 +3,7 @@
 mod access;
 mod derive;
 mod error;
+mod events;
 mod export;
 mod ingest;
 mod lookup;
@@ -16,11 +17,12 @@ mod tests;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use access::{Access, AccessError, Caller, NewToken, Subject};
+pub use access::{Access, AccessError, Caller, CreatedToken, NewToken, Subject};
 use anyhow::Context;
 pub use derive::{Derive, DeriveError, Runner};
 pub use error::{Error, Result};
-pub use export::{Export, ExportError, Holding, Planned, Prepared};
+pub use events::{Delivery, Events, Interest, Message, Reply};
+pub use export::{Export, ExportError, Holding, Planned, Prepared, weights_of};
 pub use ingest::{
     Amendment, Draft, DraftRef, Follows, Head, Ingest, IngestError, Keeper, Labels, NewFile, Options, Publish,
     Published, Spool,
@@ -28,8 +30,8 @@ pub use ingest::{
 pub use lookup::LookupError;
 use lookup::{find_model, find_revision, find_version, lock};
 pub use maintain::Maintain;
-pub use models::{Imported, ModelPatch, Models, VersionPatch};
-pub use promote::{Alias, AliasRequest, NumberOrText, Promote, PromoteError};
+pub use models::{EditError, Imported, ModelPatch, Models, VersionPatch};
+pub use promote::{Alias, AliasRequest, NumberOrText, Previous, Promote, PromoteError};
 pub use stopwatch::Stopwatch;
 
 use crate::catalog::Catalog;
@@ -55,6 +57,7 @@ pub struct Registry {
     pub promote: Promote,
     pub derive: Derive,
     pub maintain: Maintain,
+    pub events: Events,
 }
 
 impl Registry {
@@ -83,6 +86,7 @@ impl Registry {
         Ok(Self {
             access: Access::open(catalog.clone()).await?,
             models: Models { catalog: catalog.clone(), chunks: chunks.clone() },
+            events: Events { catalog: catalog.clone(), lease, end: Default::default() },
             maintain: Maintain { catalog, chunks },
             ingest,
             export,

@@ -6,6 +6,7 @@ pub mod listen;
 mod oidc;
 mod outbound;
 pub mod web;
+pub mod webhooks;
 
 pub use hub::{Upstream, is_variant, is_weights_name, place_of_weights};
 pub use oidc::Issuers;

@@ -20,12 +20,18 @@ ADMIN_ONLY = {
     ("POST", "/v1/tokens"),
     ("DELETE", "/v1/tokens/{id}"),
     ("GET", "/v1/audit"),
+    ("GET", "/v1/webhooks"),
+    ("POST", "/v1/webhooks"),
+    ("GET", "/v1/webhooks/{id}"),
+    ("DELETE", "/v1/webhooks/{id}"),
+    ("POST", "/v1/webhooks/{id}/retry"),
 }
 BODIES = {
     "/tokens": {"scope": "read"},
     "/conversions": {"dtype": "fp16"},
     "{alias}": {"version": 1},
     "/gate": {"finite": True},
+    "/webhooks": {"url": "http://127.0.0.1/"},
 }
 
 

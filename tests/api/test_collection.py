@@ -18,6 +18,7 @@ from support.operations import (
     long_download,
     noise,
     numbers,
+    outlive_grace,
     packs,
     succeeded,
 )
@@ -44,6 +45,8 @@ def test_garbage_is_estimated_then_trashed_then_deleted(deployment):
     assert estimate["freed_bytes"] == garbage > 200_000
     assert (packs(deployment), server.json("/v1/stats")) == (everything, stats)
 
+    assert collect(server)["chunks"] == 0
+    outlive_grace(deployment)
     trashed = collect(server)
     assert (trashed["chunks"], trashed["freed_bytes"], trashed["trash_bytes"]) == (estimate["chunks"], 0, garbage)
     assert packs(deployment) == everything
@@ -124,6 +127,7 @@ def test_only_a_sweep_finds_garbage_that_left_no_note(embedded_deployment, model
     server = embedded_deployment.serve()
     server.publish(model, state())
     delete(server, model, 1)
+    embedded_deployment.sql("DELETE FROM versions")
     embedded_deployment.sql("UPDATE holders SET examined = 1")
     assert collect(server, grace=0)["chunks"] == 0
     assert collect(server, grace=0, sweep=True)["chunks"] > 0 and packs(embedded_deployment) == {}
@@ -235,5 +239,6 @@ def test_a_running_download_outlives_a_rewrite_and_then_its_version(embedded_dep
 
     running = Exchange(server, "GET", path).getresponse()
     delete(server, "second", 1)
+    outlive_grace(embedded_deployment)
     assert collect(server)["trash_bytes"] > MIB
     assert_same(safetensors.torch.load(running.read()), weights)

@@ -176,3 +176,25 @@ def test_history_says_who_and_when_and_only_an_admin_changes_a_gate(embedded_dep
 
     for response in (trainer.put(f"{prod}/gate", json=FULL), trainer.delete(f"{prod}/gate"), trainer.delete(prod)):
         problem(response, 403, "admin")
+
+
+def test_absolute_limits_need_no_holder_and_a_verdict_moves_nothing(server, model):
+    prod = f"/v1/models/{model}/aliases/prod"
+    limits = [{"name": "top1", "min": 0.7}, {"name": "loss", "max": 1.0}]
+    created = ok(server.put(f"{prod}/gate", json={"metrics": limits})).json()
+    assert [warning["code"] for warning in created["warnings"]] == ["model_created"]
+    refused = failed_checks(server.upload(model, run(top1=0.5, loss=2.0), alias="prod"))
+    assert "minimum of 0.7" in refused["metric.top1"] and "maximum of 1" in refused["metric.loss"]
+    server.publish(model, run(top1=0.9, loss=0.5), alias="prod")
+    server.publish(model, run(top1=0.7, loss=1.0))
+    server.publish(f"{model}-pr", run(top1=0.6, loss=1.0))
+
+    def verdict(version):
+        found = server.json(f"{prod}/gate/verdict", version=version)
+        return found["passes"], [check["check"] for check in found["checks"]], found["current"]
+
+    assert verdict("latest") == (True, [], 1) and verdict(f"{model}-pr@1") == (False, ["metric.top1"], 1)
+    ok(server.put(f"{prod}/gate", json={"metrics": [limits[0] | {"margin": 0.1}]}))
+    assert verdict(2) == (False, ["metric.top1"], 1) and holder(server, prod) == 1
+    problem(server.put(f"{prod}/gate", json={"metrics": [limits[0] | {"max": 0.6}]}), 400, "at least 0.7")
+    problem(server.put(prod, json={"version": 2, "ignore_metrics": True}), 400, "only a rollback")

@@ -206,3 +206,28 @@ def test_summaries_come_as_text_and_as_csv_with_every_digit(embedded, model):
     text = ok(embedded.get(f"/v1/models/{model}/metrics/summary", format="text", name="loss")).text
     name, goal, best, *rest = text.splitlines()[1].split()
     assert (name, goal, float(best), rest) == ("loss", "min", pytest.approx(1 / 3, rel=1e-3), ["1", "0.5", "2", "2"])
+
+
+def test_a_page_of_records_can_be_posted_as_it_came(server, model):
+    records = [
+        {"name": "loss", "value": 0.5, "count": 32, "step": 1, "rank": 1},
+        {"name": "loss", "value": "NaN", "step": 2},
+        {"name": "items", "value": "-Infinity"},
+    ]
+    for seed in range(3):
+        server.publish(model, state(seed))
+    ok(send(server, model, records, ref=1))
+    page = server.json(f"{version_path(model, 1)}/metrics")
+    for ref, body in ((2, page), (3, page["items"])):
+        assert ok(send(server, model, body, ref=ref)).json()["records"] == 3
+        assert server.json(f"{version_path(model, ref)}/metrics") == page
+
+
+def test_a_summary_of_a_mistyped_metric_says_so(embedded, model):
+    embedded.publish(model, state(), **{"metric.val_loss": 0.5, "metric.top1": 0.9})
+    for path in (f"/v1/models/{model}/metrics/summary", f"{version_path(model)}/metrics/summary"):
+        [warning] = embedded.json(path, name="val_los")["warnings"]
+        assert warning["message"].endswith("has no metric `val_los`; it has `val_loss`")
+        text = ok(embedded.get(path, name="val_los", format="text")).text
+        assert warning["message"] in text and "has no metrics" not in text
+        assert "warnings" not in embedded.json(path, name="top1")

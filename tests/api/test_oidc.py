@@ -84,6 +84,7 @@ def test_a_bad_token_is_refused_with_its_cause_and_no_token_is_logged(deployment
 
     head, _, signature = token(repository_id="9").split(".")
     good = [token(), token(exp=now - 10), token(nbf=now + 20), token(nbf=None)]
+    good += [token(exp=now + 60.5), token(sub="s" * 300)]
     with Issuer() as stranger:
         bad = [
             ("audience", token(aud="elsewhere")),
@@ -195,6 +196,8 @@ def test_a_server_does_not_start_on_rules_that_are_unsafe_or_unclear(embedded_de
         ("`model`", {"model": ["resnet"]}),
         ("claims", {"claims": {}}),
         ("claims", {"claims": {"sub": "*", "ref": "**"}}),
+        ("claims", {"claims": {"sub": "?*", "iss": issuer.url}}),
+        ("models", {"models": []}),
         ("https", {"issuer": "http://issuer.invalid"}),
         ("root", {"scope": "root"}),
         ("[a", {"models": ["[a"]}),

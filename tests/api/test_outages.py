@@ -14,7 +14,19 @@ import torch
 from support.checkpoints import assert_same, cast, state
 from support.client import Client, ok, problem, version_path
 from support.deployment import Deployment
-from support.operations import MIB, collect, fsck, mint, noise, numbers, packs, recover, sample, succeeded
+from support.operations import (
+    MIB,
+    collect,
+    fsck,
+    mint,
+    noise,
+    numbers,
+    outlive_grace,
+    packs,
+    recover,
+    sample,
+    succeeded,
+)
 from support.proxy import Proxy
 from support.services import SERVERS
 from support.tus import append, begin
@@ -137,6 +149,7 @@ def test_a_backup_of_a_running_registry_restores(deployment, model, tmp_path_fac
         copy_database(deployment, backup)
         ok(live.delete(version_path(model, 1)), 204)
         live.publish(model, state(2))
+        outlive_grace(deployment)
         assert collect(live)["rewritten_packs"] == 1
         for key in deployment.objects():
             backup.write_object(key, deployment.read_object(key))

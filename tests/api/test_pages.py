@@ -2,53 +2,23 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 import safetensors.torch
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support.checkpoints import assert_same, cast, prefixed, randn, saved, state
 from support.client import Client, ok, problem
+from support.pages import PHONE, sign_in, tile
 
 MARKUP = """"><img src=x onerror=alert(1)><b id='injected'>&amp;"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    """A tab that may load nothing from elsewhere, break no policy, and run nothing that fails or opens a dialog."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    page, complaints, requested = context.new_page(), [], []
-    page.on("request", lambda request: requested.append(request.url))
-    page.on("pageerror", complaints.append)
-    page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda message: "Security Policy" in message.text and complaints.append(message.text))
-    yield page
-    context.close()
-    assert complaints == []
-    assert [url for url in requested if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))] == []
 
 
 def layers(count=3):
     names = [f"blocks.{index}.{part}.weight" for index in range(count) for part in ("attn", "mlp")] + ["head.weight"]
     return {name: randn(4, 4, seed=seed) for seed, name in enumerate(names)}
-
-
-def tile(page, label):
-    return page.locator(".tiles div", has=page.get_by_text(label, exact=True)).locator("dd")
-
-
-def sign_in(page, token):
-    page.get_by_label("Token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
 
 
 def test_from_a_search_to_a_model_to_a_version_to_its_weights(server, model, page):
@@ -134,12 +104,17 @@ def test_users_text_stays_text(embedded, model, page):
         files = {"w.pt": saved(checkpoint | {f"g{MARKUP}": {"w": randn(2)}}), "<i id='injected'>#?.html": b"<p>"}
         embedded.publish_files(model, files, dtype="fp16", **labels)
     ok(embedded.patch(f"/v1/models/{model}", json={"description": f"d{MARKUP}"}))
+    gate = {"metrics": [{"name": f"m{MARKUP}", "min": 5}]}
+    ok(embedded.put(f"/v1/models/{model}/aliases/prod/gate", json=gate))
+    ok(embedded.put(f"/v1/models/{model}/aliases/prod", json={"version": 2, "override": f"o{MARKUP}"}))
     for path, starts in [
         (f"/?search={model}", "d"),
         (f"/?search=s{MARKUP.replace('&', '%26')}", "s"),
         (f"/models/{model}", "dkm1"),
         (f"/diff?from={model}@1&to={model}@2", "abkm01"),
         (f"/models/e{MARKUP}", "e"),
+        (f"/models/{model}/aliases/prod?version=1", "mo"),
+        (f"/models/{model}/aliases/prod?version=v{MARKUP.replace('&', '%26')}", "v"),
         (f"/models/{model}/versions/2", "abdgkm1"),
     ]:
         response = page.goto(embedded.url + path)
@@ -172,8 +147,9 @@ def test_every_page_fits_a_phone_and_follows_the_colour_scheme(embedded, model, 
     for scale, loss in ((1, 1e300), (2, "NaN"), (3, -1e-300)):
         weights = {name: scale * tensor for name, tensor in layers(40).items()} | {"y" * 300: randn(2)}
         embedded.publish(model, weights, alias="z" * 96, **{"metric.loss": loss, "tag.commit": "f" * 200})
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size(PHONE)
     pages = ["/", f"/models/{model}", f"/models/{model}/versions/1", f"/diff?from={model}@1&to={model}", "/diff", "/no"]
+    pages.append(f"/models/{model}/aliases/{'z' * 96}?version=1")
     for path in pages:
         page.goto(embedded.url + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
@@ -205,7 +181,10 @@ def test_an_empty_registry_and_a_version_that_is_not_ready_say_so(embedded_deplo
     page.locator("tr", has_text="converting").get_by_role("link", name="v1").click()
     expect(page.locator(".cast")).to_contain_text("queued")
     expect(page.locator("#tensors tbody tr")).to_have_count(len(state()))
-    expect(page.locator(".tabs")).to_have_count(0)
+    expect(page.locator(".tabs, .warning")).to_have_count(0)
+    expect(page.locator("#progress")).to_contain_text("Waiting for a worker: 0% done")
+    embedded_deployment.spawn("worker")
+    expect(page.locator(".tabs")).to_have_count(1, timeout=60_000)
 
 
 @pytest.fixture

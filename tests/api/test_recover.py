@@ -7,7 +7,18 @@ import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import ok, problem, version_path
-from support.operations import await_recorded, collect, delta_chunks, fsck, noise, numbers, packs, recover, sample
+from support.operations import (
+    await_recorded,
+    collect,
+    delta_chunks,
+    fsck,
+    noise,
+    numbers,
+    outlive_grace,
+    packs,
+    recover,
+    sample,
+)
 from support.relay import Fault, Relay
 
 on_s3 = pytest.mark.parametrize("deployment", ["postgres-s3"], indirect=True)
@@ -49,7 +60,9 @@ def test_a_lost_database_is_rebuilt(deployment):
     ok(server.delete("/v1/models/gone/aliases/prod"), 204)
     for path in ("/v1/models/gone", version_path("run", 1), version_path("run", 4)):
         ok(server.delete(path), 204)
+    outlive_grace(deployment)
     collect(server)
+    await_recorded(server)
     expected = everything(server)
 
     deployment.lose_database()

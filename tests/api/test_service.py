@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 
+from support.checkpoints import state
 from support.client import ok
 from support.deployment import ROOT
 
@@ -40,3 +41,36 @@ def test_every_operation_has_a_summary_its_own_id_and_its_path_parameters(embedd
             assert declared == set(re.findall(r"{(\w+)}", path)), (method, path)
             ids.append(operation["operationId"])
     assert len(ids) == len(set(ids)) > 0
+
+
+def test_a_client_that_sends_the_documents_defaults_changes_nothing(embedded, model):
+    schemas = embedded.json("/openapi.json")["components"]["schemas"]
+    path = f"/v1/models/{model}"
+    embedded.publish(model, state(), description="kept", alias="prod")
+    ok(embedded.patch(path, json={"description": "kept", "retention": {"keep_last": 9}}))
+    for method, route, schema, given in [
+        ("PATCH", path, "ModelPatch", {}),
+        ("PATCH", f"{path}/versions/1", "VersionPatch", {}),
+        ("PUT", f"{path}/aliases/prod", "AliasRequest", {"version": 1}),
+    ]:
+        fields = schemas[schema]["properties"]
+        defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+        before = embedded.json(route)
+        assert ok(embedded.request(method, route, json=defaults | given)).json() == before
+
+
+def test_the_document_lists_the_headers_that_are_sent(embedded, model):
+    paths = embedded.json("/openapi.json")["paths"]
+    usual = {"content-type", "content-length", "transfer-encoding", "date", "x-content-type-options"}
+    tus = {"Tus-Resumable": "1.0.0", "Upload-Length": "1"}
+    download = "/v1/models/{model}/versions/{ref}/download"
+    for path, response in [
+        ("/v1/models/{model}/versions", embedded.upload(model, state())),
+        (download, embedded.download(model)),
+        (download, embedded.download(model, headers={"Range": "bytes=0-1"})),
+        (download, embedded.download(model, headers={"Range": "bytes=999999-"})),
+        (download, embedded.post(download.format(model=model, ref=1))),
+        ("/v1/uploads", embedded.post("/v1/uploads", headers=tus)),
+    ]:
+        listed = paths[path][response.request.method.lower()]["responses"][str(response.status_code)]["headers"]
+        assert set(map(str.lower, listed)) - usual == set(map(str.lower, response.headers)) - usual, path

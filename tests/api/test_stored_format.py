@@ -57,6 +57,8 @@ def assert_content(client, expected):
     for download in expected["downloads"]:
         tensors = safetensors.torch.load(ok(client.get(download["path"], **download["query"])).content)
         assert described(tensors) == download["tensors"], download["path"]
+    cast = client.version("cast", 2)
+    assert cast in client.items("/v1/versions", digest=cast["weights"]["digest"])
     problem(client.download("cast", 2, format="original"), 410)
     for commit, served in expected.get("commits", {}).items():
         assert served_files(client, *commit.split("@")) == served, commit

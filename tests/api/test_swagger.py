@@ -1,10 +1,10 @@
 """Swagger UI at `/docs`, in a real browser."""
 
-import shutil
+import re
 
 import safetensors.torch
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support.checkpoints import assert_same, cast, prefixed, state
 
 
@@ -18,42 +18,55 @@ def parameter(operation, name):
     return operation.locator(f'tr[data-param-name="{name}"]').locator("input, select")
 
 
+def answer(operation):
+    return operation.locator(".live-responses-table tbody")
+
+
 def execute(operation, status):
     operation.get_by_role("button", name="Execute").click()
-    expect(operation.locator(".live-responses-table tbody .response-col_status")).to_have_text(status, timeout=60_000)
+    expect(answer(operation).locator(".response-col_status")).to_have_text(status, timeout=60_000)
 
 
-def test_publish_with_the_file_picker_then_download(embedded, model, tmp_path):
+def test_publish_with_the_file_picker_then_add_a_log_and_download(embedded, model, page, tmp_path):
     torch.save({"state_dict": prefixed("module.", state())}, tmp_path / "epoch_12.pt")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        requested, errors = [], []
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(f"{embedded.url}/docs")
+    torch.save(state(1), tmp_path / "wrong.pt")
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "log.csv").write_text("step,loss\n1,0.25\n")
+    page.goto(f"{embedded.url}/docs")
 
-        publish = try_out(page, "post", "/v1/models/{model}/versions")
-        parameter(publish, "model").fill(model)
-        parameter(publish, "dtype").select_option("fp16")
-        content_type = publish.get_by_label("Request content type")
-        offered = content_type.input_value()
-        content_type.select_option("multipart/form-data")
-        with page.expect_file_chooser() as chooser:
-            publish.locator("input[type=file]").click()
-        chooser.value.set_files(tmp_path / "epoch_12.pt")
-        execute(publish, "201")
+    publish = try_out(page, "post", "/v1/models/{model}/versions")
+    parameter(publish, "model").fill(model)
+    parameter(publish, "dtype").select_option("fp16")
+    picker = publish.locator("input[type=file]")
+    assert picker.bounding_box()["y"] < parameter(publish, "model").bounding_box()["y"]
+    execute(publish, "400")
+    expect(answer(publish)).to_contain_text("no file")
+    expect(answer(publish)).not_to_contain_text(re.compile("Undocumented|curl"))
+    picker.set_input_files(tmp_path / "wrong.pt")
+    picker.set_input_files([tmp_path / "epoch_12.pt", tmp_path / "config.json"])
+    publish.locator('tr[data-param-name="alias"]').get_by_role("button", name="Add string item").click()
+    expect(parameter(publish, "alias")).to_have_value("")
+    parameter(publish, "alias").press_sequentially("prod")
+    page.wait_for_function(
+        "ui.specSelectors.specJson && JSON.stringify(ui.getState().getIn(['spec', 'meta'])).includes('prod')"
+    )
+    execute(publish, "201")
+    assert sorted(file["name"] for file in embedded.version(model, "prod")["files"]) == ["config.json", "epoch_12.pt"]
 
-        download = try_out(page, "get", "/v1/models/{model}/versions/{ref}/download")
-        parameter(download, "model").fill(model)
-        parameter(download, "ref").fill("latest")
-        execute(download, "200")
-        with page.expect_download() as saving:
-            download.get_by_role("link", name="Download file").click()
-        assert saving.value.suggested_filename.endswith(".safetensors")
-        weights = safetensors.torch.load_file(saving.value.path())
-        assert_same(weights, cast(state(), torch.float16))
+    log = try_out(page, "post", "/v1/models/{model}/versions/{ref}/metrics")
+    parameter(log, "model").fill(model)
+    log.locator("input[type=file]").set_input_files(tmp_path / "log.csv")
+    execute(log, "200")
+    assert embedded.version(model)["metrics"] == {"loss": 0.25}
 
-    assert [file["name"] for file in embedded.version(model)["files"]] == ["epoch_12.pt"]
-    assert offered == "multipart/form-data", "only a form keeps the file's name, and takes several files"
-    assert errors == []
-    assert [url for url in requested if not url.startswith((embedded.url, "data:", "blob:"))] == []
+    download = try_out(page, "get", "/v1/models/{model}/versions/{ref}/download")
+    parameter(download, "model").fill(model)
+    execute(download, "200")
+    with page.expect_download() as saving:
+        download.get_by_role("link", name="Download file").click()
+    assert saving.value.suggested_filename.endswith(".safetensors")
+    assert_same(safetensors.torch.load_file(saving.value.path()), cast(state(), torch.float16))
+
+    expect(page.locator("nav")).to_contain_text("Signing in to the pages is separate")
+    page.get_by_role("link", name="← Statehouse").click()
+    expect(page.locator("h1")).to_have_text("Models")

@@ -1,7 +1,11 @@
 """A thin HTTP client. Keyword arguments are query parameters; lists repeat, and booleans are lower-case."""
 
+import functools
 import json
+import re
 import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import requests
 import safetensors.torch
@@ -14,12 +18,30 @@ def ok(response, status=200):
     return response
 
 
+@functools.cache
+def operations():
+    """Each documented operation, after its method and a pattern of its path."""
+    paths = json.loads((Path(__file__).resolve().parents[2] / "openapi/openapi.json").read_text())["paths"]
+    patterns = {path: re.sub(r"\{\w+}", "[^/]+", path.replace("{name}", ".+")) for path in paths}
+    return [(method.upper(), patterns[path], found) for path in paths for method, found in paths[path].items()]
+
+
+def assert_documented(response, code):
+    asked = response.request
+    for method, pattern, operation in operations():
+        if method == asked.method and re.fullmatch(pattern, urlsplit(asked.url).path) and code != "no_route":
+            codes = operation["responses"].get(str(response.status_code), {}).get("x-codes", [])
+            assert code in codes, f"{operation['operationId']} does not list {response.status_code} {code}"
+
+
 def problem(response, status, *mentions, code=None):
-    """Assert that the response is an RFC 9457 problem whose detail has each of `mentions`, in any case."""
+    """Assert that the response is an RFC 9457 problem whose detail has each of `mentions`, in any case, and that
+    the OpenAPI document lists for its route."""
     body = ok(response, status).json()
     assert response.headers["Content-Type"] == "application/problem+json"
     assert body["status"] == status and body["code"] and body["title"] and body["detail"], body
     assert code in (None, body["code"]), body
+    assert_documented(response, body["code"])
     for mention in mentions:
         assert mention.lower() in body["detail"].lower(), f"{mention!r} is not in {body}"
     return body

@@ -54,6 +54,11 @@ def collect(server, **query):
     return ok(server.post("/v1/gc", **query)).json()
 
 
+def outlive_grace(deployment):
+    """Make every deletion so old that the next collection purges its version."""
+    deployment.sql("UPDATE versions SET deleted_at = 1 WHERE deleted_at IS NOT NULL")
+
+
 def fsck(server):
     return ok(server.post("/v1/fsck")).json()
 

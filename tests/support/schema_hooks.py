@@ -10,5 +10,8 @@ schemathesis.serializer.alias("application/offset+octet-stream", "application/oc
 @schemathesis.hook
 def before_call(context, case, kwargs):
     """Random bytes are never a checkpoint, so raw publishes get a real one, and their parameters take effect."""
-    if case.media_type == "application/octet-stream":
+    if case.path == "/v1/webhooks" and isinstance(case.body, dict):
+        # The server refuses this by its address alone, so it never looks up or reaches a made-up host.
+        case.body["url"] = "http://127.0.0.1/"
+    elif case.media_type == "application/octet-stream":
         case.body = Path("checkpoint.pt").read_bytes()

@@ -3,6 +3,7 @@
 mod dequantized;
 mod difference;
 mod files;
+mod layers;
 mod pairing;
 mod report;
 pub mod text;
@@ -11,6 +12,7 @@ mod values;
 pub use dequantized::{Dequantized, Layer};
 pub use difference::Difference;
 pub use files::FileDiff;
+pub use layers::{LayerDiff, Layered};
 pub use pairing::{Pairing, Status};
 pub use report::{Diff, Order, Scope, Side, Size, TensorDiff};
 pub use values::Change;

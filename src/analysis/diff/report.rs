@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::layers::{LayerDiff, Layers};
 use super::values::{Change, changes, flattened};
 use super::{FileDiff, Pairing, Status};
 use crate::analysis::diff::Difference;
@@ -49,6 +50,8 @@ pub struct Diff {
     pub summary: Counts,
     /// How many tensors have another dtype.
     pub dtype_changes: u64,
+    /// How many values were compared. At 0, `total` says nothing.
+    pub compared: u64,
     /// Over all tensors that have the same shape on both sides.
     pub total: Size,
     /// A page of the tensors that are not unchanged. Changes of structure come first.
@@ -56,6 +59,9 @@ pub struct Diff {
     pub next: Option<String>,
     /// The modules in which something changed, in the same order; the first thousand.
     pub modules: Vec<ModuleDiff>,
+    /// For the pages. Programs choose their own, with `depth`.
+    #[serde(skip)]
+    pub layers: Vec<LayerDiff>,
     pub metrics: BTreeMap<String, MetricChange>,
     /// Those that differ.
     pub tags: BTreeMap<String, Change>,
@@ -173,6 +179,7 @@ impl Diff {
         let mut total = Difference::default();
         let mut tensors = Vec::new();
         let mut modules = IndexMap::<&str, (u64, u64, Difference)>::new();
+        let mut layers = Layers::default();
         for pair in &pairing.pairs {
             let from = pair.from.as_ref().map(|weight| Side::of(manifests[0], weight, pair.codes[0], pair.schemes[0]));
             let to = pair.to.as_ref().map(|weight| Side::of(manifests[1], weight, pair.codes[1], pair.schemes[1]));
@@ -197,6 +204,7 @@ impl Diff {
             *summary.of(status) += 1;
             dtype_changes += u64::from(retyped);
             total = total.merge(difference.unwrap_or_default());
+            layers.add(pair.name(), module_of(pair.name(), None), difference.unwrap_or_default());
             let (count, changed, sum) = modules.entry(module_of(pair.name(), scope.depth)).or_default();
             *count += 1;
             *changed += u64::from(status != Status::Unchanged);
@@ -233,10 +241,12 @@ impl Diff {
             same_weights,
             summary,
             dtype_changes,
+            compared: total.values,
             total: total.into(),
             tensors,
             next: None,
             modules,
+            layers: layers.finish(),
             metrics: metrics.collect(),
             tags: changes(
                 versions.map(|version| version.tags.iter().map(|(name, value)| (name.clone(), json!(value))).collect()),
@@ -248,6 +258,15 @@ impl Diff {
 }
 
 impl Diff {
+    /// Why there are no figures, if tensors differ and yet no value was compared.
+    pub fn nothing_compared(&self) -> Option<&'static str> {
+        let reason = match self.summary.changed {
+            0 => "no values were compared, because no tensor has the same name and shape in both versions",
+            _ => "no values were compared, because the tensors that both versions have are not stored as plain values",
+        };
+        (self.compared == 0 && !self.tensors.is_empty()).then_some(reason)
+    }
+
     /// The files worth a person's look: side files, and the checkpoint's own if its weights do not explain the change.
     pub fn notable_files(&self) -> impl Iterator<Item = &FileDiff> {
         self.files.iter().filter(|file| file.side || (self.same_weights && file.status == Status::Changed))

@@ -34,7 +34,9 @@ pub fn diff(diff: &Diff, style: Style) -> String {
         counts.join(", ")
     );
     let Size { relative_l2, max_abs, changed_fraction, non_finite, .. } = diff.total;
-    if changed_fraction > 0.0 {
+    if let Some(reason) = diff.nothing_compared() {
+        head += &format!("{reason}\n");
+    } else if changed_fraction > 0.0 {
         head += &format!(
             "{:.1}% of values differ; relative L2 {relative_l2}, largest change {max_abs}\n",
             100.0 * changed_fraction

@@ -1,4 +1,5 @@
-//! Cuts JSON logs into rows: an array of objects, JSON Lines, or a Trainer's state with its `log_history`.
+//! Cuts JSON logs into rows: an array of objects, JSON Lines, a Trainer's state with its `log_history`, or a page
+//! of our own records.
 
 use std::fmt;
 
@@ -53,15 +54,28 @@ impl<'de> Visitor<'de> for Rows<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
         let mut row = Row::new();
         let mut is_state = false;
+        let mut items = None;
         while let Some(name) = fields.next_key::<String>()? {
             if self.top && name == "log_history" {
                 is_state = true;
                 fields.next_value_seed(Rows { visit: self.visit, top: true })?;
-            } else {
-                flatten(name.trim().into(), fields.next_value()?, &mut row);
+                continue;
+            }
+            match fields.next_value()? {
+                records @ Value::Array(_) if self.top && name == "items" => items = Some(records),
+                value => flatten(name.trim().into(), value, &mut row),
             }
         }
-        if is_state { Ok(()) } else { (self.visit)(row).map_err(de::Error::custom) }
+        match items {
+            _ if is_state => Ok(()),
+            Some(records) if row.iter().all(|(name, _)| name == "next") => {
+                Rows { visit: self.visit, top: true }.deserialize(records).map_err(de::Error::custom)
+            }
+            list => {
+                list.into_iter().for_each(|list| flatten("items".into(), list, &mut row));
+                (self.visit)(row).map_err(de::Error::custom)
+            }
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::MeterSummary;
 use crate::analysis::WeightHealth;
-use crate::records::{Goal, ModelName, Point};
+use crate::records::{Goal, ModelName, Point, Warning};
 use crate::tensor::Real;
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -20,12 +20,20 @@ pub struct VersionMetrics {
     /// The version's value for each: the one set on it, else `last`.
     pub values: BTreeMap<String, Real>,
     pub health: WeightHealth,
+    /// Present if the metric that was asked for is not there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct ModelMetrics {
     pub model: ModelName,
     pub metrics: BTreeMap<String, Series>,
+    /// Present if the metric that was asked for is not there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub warnings: Vec<Warning>,
 }
 
 /// One metric over a model's ready versions.

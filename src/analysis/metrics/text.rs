@@ -3,7 +3,7 @@
 use crate::analysis::metrics::{ModelMetrics, VersionMetrics};
 use crate::analysis::table::sections;
 use crate::analysis::{Cell, Style, Table, printable};
-use crate::records::{Goal, quoted};
+use crate::records::{Goal, Warning, quoted};
 use crate::tensor::Real;
 
 pub fn version_metrics(summary: &VersionMetrics, style: Style) -> String {
@@ -40,6 +40,7 @@ pub fn version_metrics(summary: &VersionMetrics, style: Style) -> String {
     let step = summary.step.map(|step| format!(", step {step}")).unwrap_or_default();
     sections([
         format!("{}@{}{step}\n", summary.model, summary.version),
+        warnings(&summary.warnings),
         table,
         format!("weights: {} NaN, {} infinite; they {fit} fp16\n{findings}", health.nan, health.inf),
     ])
@@ -75,5 +76,12 @@ pub fn model_metrics(summary: &ModelMetrics, style: Style) -> String {
     });
     let table =
         Table::new(&["metric", "goal", "best", "at version", "latest", "at version", "versions"], rows).render(style);
-    if table.is_empty() { format!("{} has no metrics\n", summary.model) } else { table }
+    match summary.warnings[..] {
+        [] if table.is_empty() => format!("{} has no metrics\n", summary.model),
+        _ => warnings(&summary.warnings) + &table,
+    }
+}
+
+fn warnings(warnings: &[Warning]) -> String {
+    warnings.iter().map(|warning| printable(&warning.message) + "\n").collect()
 }

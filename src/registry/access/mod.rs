@@ -2,9 +2,8 @@
 
 mod caller;
 
-use caller::globs;
-pub use caller::{AccessError, Caller};
-use serde::Deserialize;
+pub use caller::{AccessError, Caller, ModelGlobs};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::catalog::Catalog;
@@ -30,10 +29,18 @@ pub struct NewToken {
     pub expires: Option<String>,
 }
 
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct CreatedToken {
+    /// The secret. It cannot be shown again.
+    pub token: String,
+    #[serde(flatten)]
+    pub details: Token,
+}
+
 /// Whom a verified ID token stands for, and what they may do.
 pub struct Subject {
     pub issuer: String,
-    pub name: Label,
+    pub name: String,
     pub scope: Scope,
     pub models: Vec<String>,
     pub expires_at: Time,
@@ -81,7 +88,7 @@ impl Access {
         }
         let token = Token {
             id: TokenId(0),
-            name: name.into(),
+            name,
             scope,
             models,
             created_at: Time::now(),
@@ -98,8 +105,8 @@ impl Access {
     }
 
     /// A new token and its secret, which is random enough that a plain hash protects it.
-    pub async fn create_token(&self, new: NewToken, actor: &str) -> Result<(Token, String)> {
-        globs(&new.models)?;
+    pub async fn create_token(&self, new: NewToken, actor: &str) -> Result<CreatedToken> {
+        ModelGlobs::new(&new.models)?;
         let lifetime = new.expires.as_deref().map(humantime::parse_duration).transpose();
         let lifetime =
             lifetime.map_err(|error| Error::Invalid(format!("`expires` is not a duration such as `90d`: {error}")))?;
@@ -119,7 +126,7 @@ impl Access {
         token.id = tx.put_token(Digest::of(secret.as_bytes()), &token).await?;
         tx.audit(actor, "token.create", None, json!(token)).await?;
         tx.commit().await?;
-        Ok((token, secret))
+        Ok(CreatedToken { token: secret, details: token })
     }
 
     pub async fn revoke_token(&self, id: TokenId, actor: &str) -> Result<()> {

@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::task::{Converted, Progress, Task};
 use super::{Derive, fail_version};
 use crate::catalog::{CatalogError, Claim, Conn};
@@ -11,7 +13,7 @@ use crate::chunks::{ChunkError, Lease};
 use crate::convert::{Backend, ConvertError};
 use crate::cpu;
 use crate::manifest::ManifestError;
-use crate::records::{Cause, DeferredMove, Digest, Job, Purpose, Status, TaskId, Time, Version, Warning};
+use crate::records::{Cause, DeferredMove, Digest, EventType, Job, Purpose, Status, TaskId, Time, Version, Warning};
 use crate::registry::{Error, Result, find_version, lock};
 
 /// What a worker runs tasks with.
@@ -109,6 +111,8 @@ impl Derive {
             tx.retry_task(claim, error, Time::now() + backoff).await?;
         } else if tx.finish_job(claim, Err(error)).await? {
             fail_version(&mut tx, job, error).await?;
+            let data = json!({"version": job.version, "job": job.id, "error": error});
+            tx.add_event(EventType::JobFailed, &job.model, None, &data).await?;
         }
         Ok(tx.commit().await?)
     }
@@ -133,6 +137,10 @@ impl Derive {
             version.ids.source = holder;
         }
         if job.purpose != Purpose::Conversion {
+            // A job that repairs a cast finds its version ready.
+            if version.status != Status::Ready {
+                tx.add_event(EventType::VersionReady, &job.model, None, &json!({"version": job.version})).await?;
+            }
             version.status = Status::Ready;
             version.ids.weights = holder;
             version.summary.weights = weights;
@@ -153,7 +161,7 @@ impl Derive {
                 "a newer request has moved it".into()
             } else {
                 match self.promote.promote(tx, &alias, version, Cause::Publish, &mover).await {
-                    Ok(()) => continue,
+                    Ok(_) => continue,
                     Err(Error::Promote(refusal)) => refusal.to_string(),
                     Err(error) => return Err(error),
                 }

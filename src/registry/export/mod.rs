@@ -92,7 +92,7 @@ impl Prepared {
     }
 }
 
-pub(super) fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
+pub fn weights_of(version: &Version) -> Result<HolderId, ExportError> {
     match version.status {
         Status::Ready => Ok(version.ids.weights),
         status if version.summary.derived.is_some() => {

@@ -148,6 +148,8 @@ fn labelled(publish: &Publish, summary: Summary, step: Option<i64>, mut metrics:
         aliases: options.alias.iter().map(ToString::to_string).collect(),
         parent: None,
         stored_bytes: 0,
+        locked: false,
+        deleted_at: None,
         job: None,
         ids: VersionIds::default(),
     }

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
-
 use crate::catalog::Conn;
 use crate::records::{Goal, Label, ModelId, Warning, quoted};
+use crate::registry::models::replacing;
 use crate::registry::{Publish, Result};
 
 type Goals = BTreeMap<Label, Goal>;
@@ -15,13 +14,13 @@ pub async fn adopt_goals(tx: &mut Conn, model: ModelId, publish: &Publish, state
         return Ok(());
     }
     let mut settings = tx.settings(model).await?;
-    let known = settings.goals.len();
+    let previous = settings.clone();
     for (name, goal) in stated {
         settings.goals.entry(name.clone()).or_insert(*goal);
     }
-    if settings.goals.len() > known {
+    if settings.goals.len() > previous.goals.len() {
         tx.set_settings(model, &settings).await?;
-        tx.audit(&publish.caller.name, "model.update", Some(&publish.model), json!(settings)).await?;
+        tx.audit(&publish.caller.name, "model.update", Some(&publish.model), replacing(&settings, &previous)).await?;
     }
     Ok(())
 }

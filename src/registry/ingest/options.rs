@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Follows;
 use crate::manifest::{Casting, Reading, flag};
 use crate::records::{AliasName, Digest, Label, ModelName, Purpose, Summary, Version, VersionRef};
-use crate::registry::{Caller, Error, Result};
+use crate::registry::{Caller, Error, Result, VersionPatch};
 use crate::tensor::Real;
 
 /// How to publish.
@@ -108,6 +108,18 @@ impl Publish {
     pub(super) fn predecessor(&self, summary: &Summary) -> Option<&Version> {
         let previous = self.follows.as_ref()?.head.version()?;
         (previous.summary.weights.digest == summary.weights.digest).then_some(previous)
+    }
+
+    /// The step, description, tags and metrics that it states.
+    pub(super) fn patch(&self) -> VersionPatch {
+        let Labels { tags, metrics } = self.labels.clone();
+        VersionPatch {
+            tags: tags.into_iter().map(|(name, value)| (name, Some(value))).collect(),
+            metrics: metrics.into_iter().map(|(name, value)| (name, Some(value))).collect(),
+            description: self.options.description.clone().map(Some),
+            step: self.options.step,
+            locked: None,
+        }
     }
 
     pub(super) fn replay_keys(&self) -> impl Iterator<Item = &String> {

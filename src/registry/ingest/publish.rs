@@ -9,7 +9,8 @@ use super::goals::{adopt_goals, overruled_goals};
 use super::{Draft, Ingest, IngestError, Publish};
 use crate::catalog::{Conn, Locked, NewVersion};
 use crate::chunks::{ChunkError, Lease};
-use crate::records::{Cause, Digest, ModelId, Mover, Reference, Status, Version, VersionId, VersionRef};
+use crate::records::{Cause, Digest, EventType, ModelId, Mover, Reference, Status, Version, VersionId, VersionRef};
+use crate::registry::models::{Edited, edit};
 use crate::registry::promote::GateCheck;
 use crate::registry::{Result, Stopwatch};
 
@@ -197,14 +198,21 @@ impl Ingest {
             (None, Some(stored)) => insert(&mut tx, model.id, publish, accepted, stored).await?,
             (Some(version), _) => version,
         };
-        let version = label(&mut tx, version, publish).await?;
+        let mut detail = json!({"version": version.version});
+        let Edited { version, previous } = edit(&mut tx, version, &publish.patch()).await?;
+        if !created && !previous.is_empty() {
+            detail["previous"] = previous.into();
+            tx.add_event(EventType::VersionUpdated, &publish.model, Some(&publish.caller.name), &detail).await?;
+        } else if created && version.status == Status::Ready {
+            tx.add_event(EventType::VersionReady, &publish.model, Some(&publish.caller.name), &detail).await?;
+        }
         // Stale settings would replace those in the bucket.
         if !is_behind {
             adopt_goals(&mut tx, model.id, publish, &accepted.goals).await?;
         }
         self.give_aliases(&mut tx, model, &version, publish, accepted).await?;
         let action = if created { "version.publish" } else { "version.republish" };
-        tx.audit(&publish.caller.name, action, Some(&publish.model), json!({"version": version.version})).await?;
+        tx.audit(&publish.caller.name, action, Some(&publish.model), detail).await?;
         let published = Published { version: with_job(&mut tx, version.ids.version).await?, created };
         remember(&mut tx, publish, accepted.request, &published).await?;
         tx.commit().await?;
@@ -305,21 +313,6 @@ async fn insert(
         version.summary.set_job(Some(job.id));
     }
     Ok(version)
-}
-
-/// Gives a version the step, description, tags and metrics that a publish states.
-async fn label(tx: &mut Conn, mut version: Version, publish: &Publish) -> Result<Version> {
-    let id = version.ids.version;
-    version.step = publish.options.step.or(version.step);
-    version.description = publish.options.description.clone().or(version.description);
-    tx.update_version(&version).await?;
-    for (name, value) in &publish.labels.tags {
-        tx.set_tag(id, name, Some(value)).await?;
-    }
-    for (name, value) in &publish.labels.metrics {
-        tx.set_metric(id, name.as_str(), *value, true).await?;
-    }
-    Ok(tx.version_by_id(id).await?)
 }
 
 /// A version, with the job that it waits for.

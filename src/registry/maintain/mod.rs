@@ -2,12 +2,16 @@
 
 mod retention;
 
+use std::collections::BTreeSet;
+
+pub(super) use retention::expired_versions;
+use retention::rollback_targets_of;
 use serde_json::json;
 
 use crate::catalog::{Catalog, RetentionCandidate};
 use crate::chunks::{Checked, ChunkStore, Collected, Collection, Recovered};
-use crate::records::{ModelName, Totals};
-use crate::registry::{Error, LookupError, Result, lock};
+use crate::records::{Deletion, ModelId, ModelName, ModelSettings, Retention, Time, Totals, VersionId, Warning};
+use crate::registry::{Error, LookupError, Result, find_model, lock};
 
 /// Keeps the store whole, and no larger than it need be.
 #[derive(Clone)]
@@ -46,7 +50,7 @@ impl Maintain {
         Ok(self.chunks.catch_up().await?)
     }
 
-    /// Applies retention, and frees what nothing needs.
+    /// Applies retention, purges the versions whose grace period is over, and frees what nothing needs.
     pub async fn collect(&self, collection: &Collection, actor: &str) -> Result<Collected> {
         self.chunks.current_head().await?;
         let mut versions = Vec::new();
@@ -58,27 +62,91 @@ impl Maintain {
                 expired => expired?,
             };
             versions.extend(expired.iter().map(|version| format!("{name}@{}", version.number)));
-            doomed.extend(expired.iter().map(|version| version.id));
+            if collection.dry_run && collection.grace.is_zero() {
+                doomed.extend(expired.iter().map(|version| version.id));
+            }
         }
-        Ok(Collected { versions, ..self.chunks.collect(collection, &doomed).await? })
+        doomed.extend(self.purge(collection).await?);
+        let collected = self.chunks.collect(collection, &doomed).await?;
+        if !collection.dry_run {
+            measure(&self.catalog).await;
+            self.chunks.record_all().await?;
+        }
+        Ok(Collected { versions, purged: doomed.len() as u64, ..collected })
     }
 
     async fn apply_retention(&self, name: &ModelName, dry_run: bool, actor: &str) -> Result<Vec<RetentionCandidate>> {
         let (mut tx, model) = lock(&self.catalog, name).await?;
         let settings = tx.settings(model.id).await?;
-        let mut points = Vec::new();
-        if let Some(metric) = settings.retention.as_ref().and_then(|retention| retention.metric.as_ref()) {
-            points.extend(tx.model_metrics(model.id, Some(metric)).await?.into_iter().map(|named| named.point));
-        }
-        let expired = retention::expired(&settings, tx.retention_candidates(model.id).await?, points);
+        let expired = expired_versions(&mut tx, model.id, &settings).await?;
         if !dry_run && !expired.is_empty() {
+            tx.delete_versions(&Vec::from_iter(expired.iter().map(|version| version.id))).await?;
             for version in &expired {
-                tx.delete_version(version.id).await?;
                 let detail = json!({"version": version.number, "cause": "retention"});
                 tx.audit(actor, "version.delete", Some(name), detail).await?;
             }
             self.chunks.commit_durably(tx, model).await?;
         }
         Ok(expired)
+    }
+
+    /// Returns the deleted versions whose grace period is over. A dry run leaves them.
+    async fn purge(&self, collection: &Collection) -> Result<Vec<VersionId>> {
+        // Without a grace period the clock has no say, since another replica's may be ahead.
+        let until = if collection.grace.is_zero() { Time(i64::MAX) } else { Time::now() - collection.grace };
+        let versions = self.catalog.read().await?.deleted_versions(until).await?;
+        let models: BTreeSet<ModelId> = versions.iter().map(|version| version.model).collect();
+        for model in models.into_iter().filter(|_| !collection.dry_run) {
+            let mut tx = self.catalog.begin().await?;
+            let (locked, _) = tx.lock_model_by_id(model).await?;
+            tx.purge_deleted(model, until).await?;
+            self.chunks.commit_durably(tx, locked).await?;
+        }
+        Ok(versions.iter().map(|version| version.id).collect())
+    }
+
+    /// What the next collection would delete, if a model had this retention.
+    pub async fn preview_retention(&self, name: &ModelName, retention: Retention) -> Result<Deletion> {
+        retention.check().map_err(Error::Invalid)?;
+        let mut conn = self.catalog.read().await?;
+        let model = find_model(&mut conn, name).await?;
+        let mut warnings = Vec::new();
+        if let Some(metric) = &retention.metric {
+            let known = conn.metric_names(model).await?;
+            warnings.extend(Warning::unknown_metric(name.as_str(), metric.as_str(), known.iter().map(String::as_str)));
+        }
+        let settings = ModelSettings { retention: Some(retention), ..conn.settings(model).await? };
+        let expired = expired_versions(&mut conn, model, &settings).await?;
+        for (alias, earlier) in rollback_targets_of(&mut conn, model).await? {
+            if let Some(number) =
+                earlier.first().filter(|&&number| expired.iter().any(|version| version.number == number))
+            {
+                let message = format!("a rollback of `{alias}` needs `{name}@{number}`; `keep_previous` would keep it");
+                warnings.push(Warning::new("rollback_lost", message));
+            }
+        }
+        drop(conn);
+        let ids: Vec<VersionId> = expired.iter().map(|version| version.id).collect();
+        let versions = expired.iter().map(|version| format!("{name}@{}", version.number)).collect();
+        Ok(Deletion { versions, freed_bytes: self.chunks.freed_by(&ids).await?, warnings })
+    }
+}
+
+/// Brings the sizes of versions up to date after deletions. What fails now is left for the next time.
+pub async fn measure(catalog: &Catalog) {
+    let measure_all = async {
+        let versions = catalog.read().await?.unmeasured().await?;
+        for version in versions {
+            let mut tx = catalog.begin().await?;
+            if let Some(model) = version.model {
+                tx.lock_model_by_id(model).await?;
+            }
+            tx.measure(&version).await?;
+            tx.commit().await?;
+        }
+        Ok::<_, Error>(())
+    };
+    if let Err(error) = measure_all.await {
+        tracing::warn!(%error, "some versions' sizes are out of date");
     }
 }

@@ -2,11 +2,47 @@
 
 use std::collections::HashSet;
 
-use crate::catalog::RetentionCandidate;
-use crate::records::{Goal, ModelSettings, Point};
+use crate::catalog::{Conn, RetentionCandidate};
+use crate::records::{AliasName, Goal, ModelId, ModelSettings, Point};
+use crate::registry::Result;
+use crate::registry::promote::earlier_versions;
+
+/// For each alias, the versions that rollbacks would take it to, in that order.
+pub(super) async fn rollback_targets_of(conn: &mut Conn, model: ModelId) -> Result<Vec<(AliasName, Vec<i64>)>> {
+    let live = conn.version_numbers(model, false).await?;
+    let mut targets = Vec::new();
+    for alias in conn.alias_names(model).await? {
+        let mut earlier = earlier_versions(conn, model, &alias).await?;
+        earlier.retain(|number| live.contains(number));
+        targets.push((alias, earlier));
+    }
+    Ok(targets)
+}
+
+/// Newest first.
+pub async fn expired_versions(
+    conn: &mut Conn,
+    model: ModelId,
+    settings: &ModelSettings,
+) -> Result<Vec<RetentionCandidate>> {
+    let Some(retention) = &settings.retention else { return Ok(Vec::new()) };
+    let mut points = Vec::new();
+    if let Some(metric) = &retention.metric {
+        points.extend(conn.model_metrics(model, Some(metric)).await?.into_iter().map(|named| named.point));
+    }
+    let mut expired = expired(settings, conn.retention_candidates(model).await?, points);
+    if retention.keep_previous > 0 {
+        let targets = rollback_targets_of(conn, model).await?;
+        let kept =
+            targets.into_iter().flat_map(|(_, earlier)| earlier.into_iter().take(retention.keep_previous as usize));
+        let kept: HashSet<i64> = kept.collect();
+        expired.retain(|version| !kept.contains(&version.number));
+    }
+    Ok(expired)
+}
 
 /// `versions` come newest first, and `points` are the values of the retention's metric, oldest first.
-pub fn expired(
+fn expired(
     settings: &ModelSettings,
     mut versions: Vec<RetentionCandidate>,
     mut points: Vec<Point>,

@@ -12,7 +12,7 @@ use crate::catalog::{Conn, LoggedRecord, NamedPoint};
 use crate::cpu;
 use crate::memory::Use;
 use crate::records::{Digest, Goal, Label, ModelName, Point, Record, Version, VersionId, VersionRef, Warning};
-use crate::registry::{IngestError, Models, Result, find_model, find_version, lock};
+use crate::registry::{EditError, IngestError, Models, Result, find_model, find_version, lock};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Imported {
@@ -63,7 +63,11 @@ impl Models {
                 Err(IngestError::KeyReused.into())
             };
         }
-        let ids = find_version(&mut tx, at).await?.ids;
+        let version = find_version(&mut tx, at).await?;
+        if version.locked {
+            return Err(EditError::Locked(version.at()).into());
+        }
+        let ids = version.ids;
         tx.add_records(ids.version, &records).await?;
         for name in &names {
             refresh_last(&mut tx, ids.version, name).await?;
@@ -93,7 +97,7 @@ impl Models {
         Ok(self.catalog.read().await?.records(version.ids.version, name, after, limit).await?)
     }
 
-    pub async fn version_metrics(&self, version: &Version) -> Result<VersionMetrics> {
+    pub async fn version_metrics(&self, version: &Version, only: Option<&Label>) -> Result<VersionMetrics> {
         let mut meters = BTreeMap::<String, Meter>::new();
         let mut after = 0;
         loop {
@@ -114,6 +118,10 @@ impl Models {
                 });
             }
         }
+        let owner = version.at().to_string();
+        let unknown =
+            only.and_then(|only| Warning::unknown_metric(&owner, only.as_str(), meters.keys().map(String::as_str)));
+        meters.retain(|name, _| only.is_none_or(|only| only.as_str() == name));
         let manifest = self.chunks.admit_manifest(version.ids.weights, None).await?;
         Ok(VersionMetrics {
             model: version.model.clone(),
@@ -122,6 +130,7 @@ impl Models {
             metrics: meters.into_iter().map(|(name, meter)| (name, meter.summary())).collect(),
             values: version.metrics.clone(),
             health: cpu::run_sized(manifest.weight(), move || WeightHealth::of(&manifest)).await,
+            warnings: unknown.into_iter().collect(),
         })
     }
 
@@ -142,6 +151,11 @@ impl Models {
             series.latest = point;
             series.series.push(point);
         }
-        Ok(ModelMetrics { model: model.clone(), metrics })
+        let mut warnings = Vec::new();
+        if let Some(only) = only.filter(|_| metrics.is_empty()) {
+            let known = conn.metric_names(id).await?;
+            warnings.extend(Warning::unknown_metric(model.as_str(), only.as_str(), known.iter().map(String::as_str)));
+        }
+        Ok(ModelMetrics { model: model.clone(), metrics, warnings })
     }
 }

@@ -7,10 +7,11 @@ use serde_json::json;
 use crate::catalog::Conn;
 use crate::manifest::Manifest;
 use crate::records::{
-    AliasName, FailedCheck, Gate, Goal, Label, MetricCheck, ModelId, ModelName, Reference, Version, VersionRef,
-    goal_of, quoted,
+    AliasName, FailedCheck, Gate, Goal, Label, MetricCheck, ModelId, ModelName, Reference, Verdict, Version,
+    VersionRef, Warning, goal_of, quoted,
 };
-use crate::registry::{Error, Promote, PromoteError, Result, find_model};
+use crate::registry::export::weights_of;
+use crate::registry::{Error, Promote, PromoteError, Result, find_model, find_version, lock};
 use crate::tensor::Real;
 
 pub struct Candidate<'a> {
@@ -40,11 +41,49 @@ impl GateCheck {
     }
 }
 
+/// Refuses a version that has failed checks, unless there is a reason to override them. Then it gives them back.
+pub(super) fn pass(alias: &AliasName, checks: Vec<FailedCheck>, reason: Option<&str>) -> Result<Vec<FailedCheck>> {
+    match checks.is_empty() || reason.is_some() {
+        true => Ok(checks),
+        false => Err(PromoteError::Gate { alias: alias.clone(), checks }.into()),
+    }
+}
+
 impl Promote {
-    /// Refuses a candidate that fails a gate, unless there is a reason to override it. Returns whether that reason
-    /// was needed.
-    pub async fn pass_gate(&self, check: &GateCheck, candidate: &Candidate<'_>, reason: Option<&str>) -> Result<bool> {
-        let GateCheck { alias, gate, current, goals } = check;
+    /// Refuses a candidate that fails a gate, unless there is a reason to override it.
+    pub async fn pass_gate(&self, check: &GateCheck, candidate: &Candidate<'_>, reason: Option<&str>) -> Result<()> {
+        pass(&check.alias, self.failed_checks(check, candidate).await?, reason).map(drop)
+    }
+
+    /// What an alias's gate would say of a version, which may be another model's.
+    pub async fn verdict(&self, model: &ModelName, alias: &AliasName, at: &VersionRef) -> Result<Verdict> {
+        let mut conn = self.catalog.read().await?;
+        let id = find_model(&mut conn, model).await?;
+        let version = find_version(&mut conn, at).await?;
+        let current = conn.alias_target(id, alias).await?;
+        let check = GateCheck::load(&mut conn, id, model, alias).await?;
+        drop(conn);
+        let checks = self.checks_failed_by(check.as_ref(), &version).await?;
+        let gate = check.map(|check| check.gate);
+        Ok(Verdict { alias: alias.clone(), version: version.at(), current, gate, passes: checks.is_empty(), checks })
+    }
+
+    /// A version that is not ready is refused, with or without a gate.
+    pub(super) async fn checks_failed_by(
+        &self,
+        check: Option<&GateCheck>,
+        version: &Version,
+    ) -> Result<Vec<FailedCheck>> {
+        let weights = weights_of(version)?;
+        let Some(check) = check else { return Ok(Vec::new()) };
+        let manifest = self.chunks.manifest(weights).await?;
+        let candidate =
+            Candidate { manifest: &manifest, made_infinite: &[], metrics: &version.metrics, goals: &BTreeMap::new() };
+        self.failed_checks(check, &candidate).await
+    }
+
+    async fn failed_checks(&self, check: &GateCheck, candidate: &Candidate<'_>) -> Result<Vec<FailedCheck>> {
+        let GateCheck { gate, current, goals, .. } = check;
         let mut checks = Vec::new();
         let mut fail = |check: &str, detail: Option<String>| {
             checks.extend(detail.map(|detail| FailedCheck { check: check.into(), detail }))
@@ -61,13 +100,9 @@ impl Promote {
             let stated = goals.get(&check.name).or(candidate.goals.get(&check.name));
             let goal = check.goal.or(stated.copied()).unwrap_or_else(|| goal_of(name));
             let before = current.as_ref().and_then(|current| current.metrics.get(name));
-            fail(&format!("metric.{name}"), regression(check, goal, candidate.metrics.get(name), before));
+            fail(&format!("metric.{name}"), metric_fault(check, goal, candidate.metrics.get(name), before));
         }
-        if checks.is_empty() || reason.is_some() {
-            Ok(!checks.is_empty())
-        } else {
-            Err(PromoteError::Gate { alias: alias.clone(), checks }.into())
-        }
+        Ok(checks)
     }
 
     pub async fn gate(&self, model: &ModelName, alias: &AliasName) -> Result<Gate> {
@@ -76,20 +111,48 @@ impl Promote {
         conn.gate(id, alias).await?.ok_or_else(|| no_gate(alias))
     }
 
-    /// Sets or removes a gate. One may be set before the model's first publish, which it then guards.
-    pub async fn set_gate(&self, name: &ModelName, alias: &AliasName, gate: Option<&Gate>, actor: &str) -> Result<()> {
+    pub async fn gates(&self, model: &ModelName) -> Result<BTreeMap<AliasName, Gate>> {
+        let mut conn = self.catalog.read().await?;
+        let id = find_model(&mut conn, model).await?;
+        Ok(conn.gates(id).await?)
+    }
+
+    /// A gate may be set before the model's first publish, which it then guards. So a name that may be mistyped is
+    /// warned of, not refused.
+    pub async fn set_gate(
+        &self,
+        name: &ModelName,
+        alias: &AliasName,
+        gate: &Gate,
+        actor: &str,
+    ) -> Result<Vec<Warning>> {
         let mut tx = self.catalog.begin().await?;
+        let is_new = tx.model_id(name).await?.is_none();
         let model = tx.lock_or_create_model(name).await?;
-        if !tx.set_gate(model.id, alias, gate).await? && gate.is_none() {
-            return Err(no_gate(alias));
+        let previous = tx.set_gate(model.id, alias, Some(gate)).await?;
+        tx.audit(actor, "gate.set", Some(name), json!({"alias": alias, "gate": gate, "previous": previous})).await?;
+        let mut warnings = Vec::new();
+        if is_new {
+            let message =
+                format!("there was no model `{name}`, so it has been created, and its gate guards nothing yet");
+            warnings.push(Warning::new("model_created", message));
         }
-        tx.audit(
-            actor,
-            if gate.is_some() { "gate.set" } else { "gate.delete" },
-            Some(name),
-            json!({"alias": alias, "gate": gate}),
-        )
-        .await?;
+        let known = tx.metric_names(model.id).await?;
+        for check in gate.metrics.iter().filter(|_| !known.is_empty()) {
+            warnings.extend(Warning::unknown_metric(
+                name.as_str(),
+                check.name.as_str(),
+                known.iter().map(String::as_str),
+            ));
+        }
+        self.chunks.commit(tx, model).await?;
+        Ok(warnings)
+    }
+
+    pub async fn delete_gate(&self, name: &ModelName, alias: &AliasName, actor: &str) -> Result<()> {
+        let (mut tx, model) = lock(&self.catalog, name).await?;
+        let previous = tx.set_gate(model.id, alias, None).await?.ok_or_else(|| no_gate(alias))?;
+        tx.audit(actor, "gate.delete", Some(name), json!({"alias": alias, "gate": null, "previous": previous})).await?;
         Ok(self.chunks.commit(tx, model).await?)
     }
 }
@@ -123,11 +186,17 @@ fn shape_changes(current: &Manifest, candidate: &Manifest) -> Option<String> {
     (!changes.is_empty()).then(|| format!("names and shapes differ from the holder's: {}", changes.join(", ")))
 }
 
-fn regression(check: &MetricCheck, goal: Goal, value: Option<&Real>, before: Option<&Real>) -> Option<String> {
-    let MetricCheck { name, margin, .. } = check;
+fn metric_fault(check: &MetricCheck, goal: Goal, value: Option<&Real>, before: Option<&Real>) -> Option<String> {
+    let MetricCheck { name, margin, min, max, .. } = check;
     let Some(value) = value.filter(|value| value.0.is_finite()) else {
         return Some(format!("the version has no finite value for metric `{name}`"));
     };
+    if let Some(min) = min.filter(|min| value.0 < *min) {
+        return Some(format!("metric `{name}` is {}, below the minimum of {min}", value.0));
+    } else if let Some(max) = max.filter(|max| value.0 > *max) {
+        return Some(format!("metric `{name}` is {}, above the maximum of {max}", value.0));
+    }
+    let margin = (*margin)?;
     let before = before.filter(|before| before.0.is_finite())?;
     let worse_by = if goal == Goal::Min { value.0 - before.0 } else { before.0 - value.0 };
     // Decimal values exactly a margin apart pass, although their binary difference may be a little over.
@@ -142,14 +211,22 @@ mod tests {
     use super::*;
 
     fn passes(goal: Goal, margin: f64, value: f64, before: f64) -> bool {
-        let check = MetricCheck { name: "m".parse().unwrap(), margin, goal: None };
-        regression(&check, goal, Some(&Real(value)), Some(&Real(before))).is_none()
+        let check = MetricCheck { name: "m".parse().unwrap(), margin: Some(margin), goal: None, min: None, max: None };
+        metric_fault(&check, goal, Some(&Real(value)), Some(&Real(before))).is_none()
     }
 
     #[test]
     fn a_value_exactly_a_margin_worse_passes() {
         assert!(passes(Goal::Max, 0.005, 0.755, 0.76) && !passes(Goal::Max, 0.005, 0.7549, 0.76));
         assert!(passes(Goal::Min, 0.1, 0.4, 0.3) && !passes(Goal::Min, -0.1, 0.25, 0.3));
+    }
+
+    #[test]
+    fn limits_are_inclusive_and_alone_compare_with_nothing() {
+        let check =
+            MetricCheck { name: "m".parse().unwrap(), margin: None, goal: None, min: Some(0.7), max: Some(0.9) };
+        let passes = |value| metric_fault(&check, Goal::Max, Some(&Real(value)), Some(&Real(0.85))).is_none();
+        assert_eq!([0.69, 0.7, 0.9, 0.91, f64::NAN].map(passes), [false, true, true, false, false]);
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! Moving aliases. Every way of giving one to a version goes through `promote`, and so through its gate.
 
 mod gates;
+mod rollback;
 
 pub use gates::{Candidate, GateCheck};
+pub use rollback::{Previous, earlier_versions};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
@@ -10,10 +12,10 @@ use utoipa::ToSchema;
 use crate::catalog::{Catalog, Conn};
 use crate::chunks::ChunkStore;
 use crate::records::{
-    AliasMove, AliasName, Cause, FailedCheck, ModelId, ModelName, Mover, Reference, Status, Version, VersionRef,
-    present, quoted,
+    AliasMove, AliasName, Cause, FailedCheck, ModelName, Mover, Reference, Version, VersionRef, Warning, present,
+    quoted,
 };
-use crate::registry::{Error, ExportError, Result, find_model, find_version, lock};
+use crate::registry::{Error, Result, find_model, find_version, lock};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromoteError {
@@ -21,17 +23,26 @@ pub enum PromoteError {
     Aliased(Vec<String>),
     #[error("alias `{alias}` is at {found}, not the expected {expected}")]
     Moved { alias: AliasName, expected: String, found: String },
-    #[error("alias `{0}` has no earlier holder that still exists")]
-    NothingToRollBack(AliasName),
-    #[error("the gate of `{alias}` refuses this version: {}. To move it anyway, give a reason in `override`", .checks.iter().map(|check| check.detail.as_str()).collect::<Vec<_>>().join("; "))]
+    #[error("alias `{alias}` has no earlier holder that still exists{}", if .deleted.is_empty() { String::new() } else { format!("; it had {}. {}", quoted(.deleted), rollback::RESTORE) })]
+    NothingToRollBack { alias: AliasName, deleted: Vec<String> },
+    #[error("the gate of `{alias}` refuses this version: {}. To move it anyway, give a reason in `override`", details(.checks))]
     Gate { alias: AliasName, checks: Vec<FailedCheck> },
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Alias {
     pub model: ModelName,
     pub alias: String,
     pub version: i64,
+    /// Present if a rollback passes over deleted versions, or a move fails its gate and is made anyway.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
+}
+
+impl Alias {
+    pub fn new(model: &ModelName, alias: impl ToString, version: i64) -> Self {
+        Self { model: model.clone(), alias: alias.to_string(), version, warnings: Vec::new() }
+    }
 }
 
 /// A move or a rollback.
@@ -49,6 +60,12 @@ pub struct AliasRequest {
     /// Move even past a failing gate, and record this reason.
     #[serde(rename = "override")]
     pub override_reason: Option<String>,
+    /// For a rollback: pass the gate's checks of metrics, which an earlier version often fails. Its others still apply.
+    pub ignore_metrics: Option<bool>,
+}
+
+fn details(checks: &[FailedCheck]) -> String {
+    Vec::from_iter(checks.iter().map(|check| check.detail.as_str())).join("; ")
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -56,6 +73,15 @@ pub struct AliasRequest {
 pub enum NumberOrText {
     Number(i64),
     Text(String),
+}
+
+impl NumberOrText {
+    fn reference(self) -> Result<Reference> {
+        match self {
+            Self::Number(number) => Ok(Reference::Number(number)),
+            Self::Text(text) => text.parse().map_err(Error::Invalid),
+        }
+    }
 }
 
 pub fn check_reason(reason: Option<&str>) -> Result<()> {
@@ -68,30 +94,6 @@ pub fn check_reason(reason: Option<&str>) -> Result<()> {
     }
 }
 
-/// The versions that a rollback may return to, the first choice first. Each rollback undoes one move, so repeating it
-/// walks back through the history, which comes newest first.
-fn rollback_targets(history: &[AliasMove]) -> Vec<i64> {
-    let mut earlier = Vec::new();
-    for entry in history.iter().rev() {
-        match entry.cause {
-            Cause::Rollback => earlier.truncate(earlier.iter().rposition(|from| *from == entry.to).unwrap_or(0)),
-            _ => earlier.push(entry.from),
-        }
-    }
-    earlier.into_iter().rev().flatten().collect()
-}
-
-async fn previous_version(tx: &mut Conn, id: ModelId, model: &ModelName, alias: &AliasName) -> Result<Version> {
-    let current = tx.alias_target(id, alias).await?;
-    let targets = rollback_targets(&tx.alias_history(id, alias, i64::MAX, 100_000).await?);
-    for number in targets.into_iter().filter(|number| Some(*number) != current) {
-        if let Some(version) = tx.version(&VersionRef::new(model, Reference::Number(number))).await? {
-            return Ok(version);
-        }
-    }
-    Err(PromoteError::NothingToRollBack(alias.clone()).into())
-}
-
 /// Moves aliases, through their gates.
 #[derive(Clone)]
 pub struct Promote {
@@ -100,7 +102,7 @@ pub struct Promote {
 }
 
 impl Promote {
-    /// Gives an alias to a version, in a transaction that has the model's lock.
+    /// Gives an alias to a version, in a transaction that has the model's lock. Returns the checks that it overrode.
     pub(super) async fn promote(
         &self,
         tx: &mut Conn,
@@ -108,30 +110,22 @@ impl Promote {
         version: &Version,
         cause: Cause,
         mover: &Mover,
-    ) -> Result<()> {
-        if version.status != Status::Ready {
-            return Err(ExportError::NotReady { at: version.at(), status: version.status.name() }.into());
-        }
+    ) -> Result<Vec<FailedCheck>> {
         let model = version.ids.model;
         let from = tx.alias_target(model, alias).await?;
         if from == Some(version.version) {
-            return Ok(tx.confirm_alias(model, alias, mover.ticket).await?);
+            tx.confirm_alias(model, alias, mover.ticket).await?;
+            return Ok(Vec::new());
         }
-        let mut overridden = false;
-        if let Some(gate) = GateCheck::load(tx, model, &version.model, alias).await? {
-            let manifest = self.chunks.manifest(version.ids.weights).await?;
-            let candidate = Candidate {
-                manifest: &manifest,
-                made_infinite: &[],
-                metrics: &version.metrics,
-                goals: &Default::default(),
-            };
-            overridden = self.pass_gate(&gate, &candidate, mover.override_reason.as_deref()).await?;
-        }
-        let mover = Mover { override_reason: mover.override_reason.clone().filter(|_| overridden), ..mover.clone() };
+        let gate = GateCheck::load(tx, model, &version.model, alias).await?;
+        let failed = self.checks_failed_by(gate.as_ref(), version).await?;
+        let failed = gates::pass(alias, failed, mover.override_reason.as_deref())?;
+        let override_reason = mover.override_reason.clone().filter(|_| !failed.is_empty());
+        let mover = Mover { override_reason, ..mover.clone() };
         tx.move_alias(model, alias, from, Some(version), cause, &mover).await?;
         let detail = json!({"alias": alias, "from": from, "to": version.version, "cause": cause, "override": mover.override_reason});
-        Ok(tx.audit(&mover.actor, "alias.move", Some(&version.model), detail).await?)
+        tx.audit(&mover.actor, "alias.move", Some(&version.model), detail).await?;
+        Ok(failed)
     }
 
     /// Moves an alias to the requested version or, for a rollback, to the one before.
@@ -152,22 +146,34 @@ impl Promote {
                 PromoteError::Moved { alias: alias.clone(), expected: name(expected), found: name(found) }.into()
             );
         }
+        let mut warnings = Vec::new();
+        let mut override_reason = request.override_reason;
+        let ignores_metrics = request.ignore_metrics == Some(true);
         let version = match (request.version, cause) {
             (Some(_), Cause::Rollback) => return Err(Error::Invalid("a rollback takes no `version`".into())),
-            (None, Cause::Rollback) => previous_version(&mut tx, model.id, name, alias).await?,
-            (Some(target), _) => {
-                let reference = match target {
-                    NumberOrText::Number(number) => Reference::Number(number),
-                    NumberOrText::Text(text) => text.parse().map_err(Error::Invalid)?,
-                };
-                find_version(&mut tx, &VersionRef::new(name, reference)).await?
+            (None, Cause::Rollback) => {
+                let Previous { version, warning } = rollback::previous(&mut tx, model.id, name, alias).await?;
+                warnings.extend(warning);
+                version
             }
+            _ if ignores_metrics => return Err(Error::Invalid("only a rollback takes `ignore_metrics`".into())),
+            (Some(target), _) => find_version(&mut tx, &VersionRef::new(name, target.reference()?)).await?,
             (None, _) => return Err(Error::Invalid("the body needs a `version`, as in {\"version\": 3}".into())),
         };
-        let mover = Mover { actor: actor.into(), ticket: model.ticket, override_reason: request.override_reason };
-        self.promote(&mut tx, alias, &version, cause, &mover).await?;
+        if ignores_metrics && override_reason.is_none() {
+            let gate = GateCheck::load(&mut tx, model.id, name, alias).await?;
+            let mut failed = self.checks_failed_by(gate.as_ref(), &version).await?;
+            failed.retain(|check| !check.is_of_a_metric());
+            gates::pass(alias, failed, None)?;
+            override_reason = Some("a rollback, whatever the metrics".into());
+        }
+        let mover = Mover { actor: actor.into(), ticket: model.ticket, override_reason };
+        let overridden = self.promote(&mut tx, alias, &version, cause, &mover).await?;
         self.chunks.commit(tx, model).await?;
-        Ok(Alias { model: name.clone(), alias: alias.to_string(), version: version.version })
+        if !overridden.is_empty() {
+            warnings.push(Warning::new("gate_overridden", format!("it moved past its gate: {}", details(&overridden))));
+        }
+        Ok(Alias { warnings, ..Alias::new(name, alias, version.version) })
     }
 
     pub async fn delete_alias(&self, name: &ModelName, alias: &AliasName, actor: &str) -> Result<()> {
@@ -190,34 +196,5 @@ impl Promote {
         let mut conn = self.catalog.read().await?;
         let model = find_model(&mut conn, name).await?;
         Ok(conn.alias_history(model, alias, before, limit).await?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::records::Time;
-
-    #[test]
-    fn each_rollback_undoes_one_move() {
-        let mut history = Vec::new();
-        let mut step = |from, to, cause| {
-            let entry = AliasMove {
-                id: 0,
-                from,
-                to: Some(to),
-                cause,
-                actor: String::new(),
-                override_reason: None,
-                at: Time(0),
-            };
-            history.insert(0, entry);
-            rollback_targets(&history)
-        };
-        assert_eq!(step(None, 1, Cause::Publish), [0; 0]);
-        assert_eq!(step(Some(1), 2, Cause::Move), [1]);
-        assert_eq!(step(Some(2), 3, Cause::Move), [2, 1]);
-        assert_eq!(step(Some(3), 2, Cause::Rollback), [1]);
-        assert_eq!(step(Some(2), 4, Cause::Move), [2, 1]);
     }
 }

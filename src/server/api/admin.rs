@@ -5,8 +5,8 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::App;
 use super::extract::{JsonBody, Route};
@@ -17,13 +17,14 @@ use super::query::{NoQuery, Query};
 use crate::chunks::{Checked, Collected, Collection};
 use crate::manifest::flag;
 use crate::records::{AuditEntry, ModelName, Token};
-use crate::registry::NewToken;
+use crate::registry::{CreatedToken, NewToken};
 
 #[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct CollectOptions {
-    /// Seconds for which collected packs are kept; 0 skips the delay that protects running downloads.
+    /// Seconds for which deleted versions can be restored, and their packs are then kept. 0 frees both at once, even
+    /// under running downloads.
     grace: Option<u32>,
     /// Report what would go, and change nothing.
     #[serde(deserialize_with = "flag")]
@@ -69,14 +70,6 @@ pub async fn list_tokens(
     Ok(Json(window.counted(app.registry.access.tokens().await?.into_iter().skip(window.skip()))))
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct CreatedToken {
-    /// The secret. It cannot be shown again.
-    token: String,
-    #[serde(flatten)]
-    details: Token,
-}
-
 /// Create a token
 ///
 /// Only under `--auth`: a token that anyone could mint on an open server would outlive its being closed.
@@ -95,8 +88,7 @@ pub async fn create_token(
             "this server is open; make the first token with `statehouse token create`",
         ));
     }
-    let (details, token) = app.registry.access.create_token(new, route.actor()).await?;
-    Ok((StatusCode::CREATED, Json(CreatedToken { token, details })))
+    Ok((StatusCode::CREATED, Json(app.registry.access.create_token(new, route.actor()).await?)))
 }
 
 /// Revoke a token

@@ -3,14 +3,16 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::App;
 use super::extract::{JsonBody, Route};
 use super::paging::{Page, Paging};
 use super::problem::Answer;
-use super::query::{NoQuery, Query};
-use crate::records::{AliasMove, Cause, Gate, Reference, Scope, VersionRef};
-use crate::registry::{Alias, AliasRequest, Error, LookupError};
+use super::query::{NoQuery, Query, RawQuery};
+use crate::records::{AliasMove, Cause, Gate, Reference, Scope, Verdict, VersionRef, Warning};
+use crate::registry::{Alias, AliasRequest, Error, LookupError, Previous};
 
 /// List a model's aliases
 #[utoipa::path(get, path = "/v1/models/{model}/aliases", tag = "aliases", params(Paging),
@@ -22,7 +24,7 @@ pub async fn list_aliases(
 ) -> Answer<Json<Page<Alias>>> {
     let window = paging.window(1000)?;
     let model = app.registry.models.model(&route.model()?).await?;
-    let aliases = model.aliases.into_iter().map(|(alias, version)| Alias { model: model.name.clone(), alias, version });
+    let aliases = model.aliases.into_iter().map(|(alias, version)| Alias::new(&model.name, alias, version));
     Ok(Json(window.counted(aliases.skip(window.skip()))))
 }
 
@@ -31,7 +33,7 @@ pub async fn list_aliases(
 pub async fn get_alias(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Alias>> {
     let version =
         app.registry.models.version(&VersionRef::new(&route.model()?, Reference::Alias(route.alias()?))).await?;
-    Ok(Json(Alias { model: version.model, alias: route.alias()?.into(), version: version.version }))
+    Ok(Json(Alias::new(&version.model, route.alias()?, version.version)))
 }
 
 /// Move an alias
@@ -50,9 +52,19 @@ pub async fn move_alias(
     ))
 }
 
+/// Find where a rollback would take an alias
+#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/rollback", tag = "aliases",
+    responses((status = 200, description = "The alias as it would be.", body = Alias)))]
+pub async fn preview_rollback(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Alias>> {
+    let Previous { version, warning } = app.registry.promote.previous(&route.model()?, &route.alias()?).await?;
+    let warnings = Vec::from_iter(warning);
+    Ok(Json(Alias { warnings, ..Alias::new(&version.model, route.alias()?, version.version) }))
+}
+
 /// Undo an alias's last move
 ///
-/// Repeating it walks further back, past versions that were deleted. The gate applies here too.
+/// Repeating it walks further back. It passes over deleted versions, with a warning. The gate applies here too, but
+/// for its metrics if the body has `ignore_metrics`.
 #[utoipa::path(post, path = "/v1/models/{model}/aliases/{alias}/rollback", tag = "aliases",
     request_body(content = Option<AliasRequest>, example = json!({})), responses((status = 200, description = "The alias.", body = Alias)))]
 pub async fn roll_back_alias(
@@ -108,24 +120,56 @@ pub async fn get_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answe
     Ok(Json(app.registry.promote.gate(&route.model()?, &route.alias()?).await?))
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct SetGate {
+    #[serde(flatten)]
+    gate: Gate,
+    /// Present if the model did not exist, or has no metric of a name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    warnings: Vec<Warning>,
+}
+
 /// Set an alias's gate
 ///
 /// It is checked on every move: by a publish, a cast, a `PUT` or a rollback. It takes the admin scope.
 #[utoipa::path(put, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases",
     request_body(content = Gate, example = json!({"finite": true, "same_shapes": true, "metrics": [{"name": "top1", "margin": 0.005}]})),
-    responses((status = 200, description = "The gate.", body = Gate)))]
+    responses((status = 200, description = "The gate.", body = SetGate)))]
 pub async fn set_gate(
     State(app): State<App>,
     route: Route,
     _: NoQuery,
     JsonBody(gate): JsonBody<Gate>,
-) -> Answer<Json<Gate>> {
+) -> Answer<Json<SetGate>> {
     route.caller.require(Scope::Admin)?;
-    if !gate.finite && !gate.same_shapes && gate.metrics.is_empty() {
-        return Err(Error::Invalid("this gate checks nothing; set `finite`, `same_shapes` or `metrics`".into()).into());
-    }
-    app.registry.promote.set_gate(&route.model()?, &route.alias()?, Some(&gate), route.actor()).await?;
-    Ok(Json(gate))
+    let gate = gate.completed().map_err(Error::Invalid)?;
+    let warnings = app.registry.promote.set_gate(&route.model()?, &route.alias()?, &gate, route.actor()).await?;
+    Ok(Json(SetGate { gate, warnings }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Candidate {
+    /// A number, an alias or `latest`; or `model@ref`, for another model's version.
+    #[param(example = "latest")]
+    version: String,
+}
+
+/// Ask an alias's gate about a version
+///
+/// Nothing moves, and the read scope is enough.
+#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/gate/verdict", tag = "aliases", params(Candidate),
+    responses((status = 200, description = "Whether it passes, and each check that it fails.", body = Verdict)))]
+pub async fn gate_verdict(State(app): State<App>, route: Route, query: RawQuery) -> Answer<Json<Verdict>> {
+    let model = route.model()?;
+    let candidate: Candidate = query.rest()?;
+    let text =
+        if candidate.version.contains('@') { candidate.version } else { format!("{model}@{}", candidate.version) };
+    let at: VersionRef = text.parse().map_err(Error::Invalid)?;
+    route.caller.reach(&at.model)?;
+    Ok(Json(app.registry.promote.verdict(&model, &route.alias()?, &at).await?))
 }
 
 /// Remove an alias's gate
@@ -134,6 +178,6 @@ pub async fn set_gate(
 #[utoipa::path(delete, path = "/v1/models/{model}/aliases/{alias}/gate", tag = "aliases", responses((status = 204, description = "Removed.")))]
 pub async fn delete_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
     route.caller.require(Scope::Admin)?;
-    app.registry.promote.set_gate(&route.model()?, &route.alias()?, None, route.actor()).await?;
+    app.registry.promote.delete_gate(&route.model()?, &route.alias()?, route.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -14,7 +14,7 @@ use super::extract::Route;
 use super::paging::Paging;
 use super::paging::{Page, Window};
 use super::problem::{Answer, Problem};
-use super::publish::idempotency_key;
+use super::publish::{Bytes, idempotency_key};
 use super::query::RawQuery;
 use super::query::{NoQuery, Query};
 use crate::analysis::Style;
@@ -110,12 +110,12 @@ pub async fn diff(State(app): State<App>, route: Route, mut query: RawQuery) -> 
 
 /// Add metric records, or a training log
 ///
-/// Records as a JSON array or JSON Lines; or a log as it is: CSV with a column per metric, `trainer_state.json`, or
+/// Records as a JSON array, JSON Lines or a page that `GET` gave; or a log as it is: CSV with a column per metric, `trainer_state.json`, or
 /// Chainer's `log`. Send a file with `curl --data-binary @FILE` or `curl -T FILE`. A record for the same name, step and
 /// rank replaces the first; one without a step is appended. A failed import stores nothing.
 #[utoipa::path(method(post, put), path = "/v1/models/{model}/versions/{ref}/metrics", tag = "analysis",
     params(("Idempotency-Key" = Option<String>, Header, description = "Repeating a key within a day adds nothing.")),
-    request_body(content((Vec<Record> = "application/json"), (String = "text/csv", example = "step,loss\n1,0.9\n2,0.7\n"))),
+    request_body(content((Bytes = "application/octet-stream"), (Vec<Record> = "application/json"), (String = "text/csv", example = "step,loss\n1,0.9\n2,0.7\n"))),
     responses((status = 200, description = "What was stored.", body = Imported)))]
 pub async fn import_metrics(
     State(app): State<App>,
@@ -197,8 +197,8 @@ pub async fn version_summary(
     route: Route,
     Query(query): Query<SummaryQuery>,
 ) -> Answer<Response> {
-    let mut summary = app.registry.models.version_metrics(&app.registry.models.version(&route.at()?).await?).await?;
-    summary.metrics.retain(|name, _| query.name.as_ref().is_none_or(|only| only.as_str() == name));
+    let version = app.registry.models.version(&route.at()?).await?;
+    let summary = app.registry.models.version_metrics(&version, query.name.as_ref()).await?;
     Ok(styled(summary, query.style(), metrics::text::version_metrics))
 }
 

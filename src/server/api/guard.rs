@@ -13,7 +13,7 @@ use crate::records::Scope;
 use crate::registry::{AccessError, Caller};
 use crate::server::{Issuers, is_loopback};
 
-/// The cookie in which the pages keep a token. It is good for reads alone.
+/// The cookie in which the pages keep a token. It is good for reads, and for the pages' own forms.
 pub const COOKIE: &str = "statehouse_token";
 
 /// Whom the server lets in.
@@ -48,13 +48,18 @@ pub async fn guard(State(app): State<App>, mut request: Request, next: Next) -> 
     if !app.admission.auth {
         request.extensions_mut().insert(Caller::anonymous());
     } else if !is_public {
-        let secret = bearer(headers).or_else(|| cookie(headers).filter(|_| is_read));
+        let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+        let is_a_form =
+            !is_read && route.starts_with("/models/") && bearer(headers).is_none() && cookie(headers).is_some();
+        if is_a_form && is_foreign(headers) != Some(false) {
+            return Err(cross_origin());
+        }
+        let secret = bearer(headers).or_else(|| cookie(headers).filter(|_| is_read || is_a_form));
         let missing = AccessError::Unauthenticated(
             "this server needs a token: send `Authorization: Bearer TOKEN`, with one from `statehouse token create`"
                 .into(),
         );
         let caller = authenticate(&app, secret.ok_or(missing)?).await?;
-        let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
         let only_reads = is_read || (request.method() == Method::POST && posts_to_read(route));
         caller.require(if only_reads { Scope::Read } else { Scope::Write })?;
         request.extensions_mut().insert(caller);
@@ -80,7 +85,7 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(secret.trim())
 }
 
-fn cookie(headers: &HeaderMap) -> Option<&str> {
+pub fn cookie(headers: &HeaderMap) -> Option<&str> {
     text(headers, header::COOKIE)?.split(';').find_map(|pair| pair.trim().strip_prefix(COOKIE)?.strip_prefix('='))
 }
 
@@ -97,13 +102,17 @@ fn check_browser(admission: &Admission, headers: &HeaderMap, is_read: bool) -> A
             ));
         }
     }
-    let is_foreign = match text(headers, "sec-fetch-site") {
-        Some(site) => !matches!(site, "same-origin" | "none"),
-        None => text(headers, header::ORIGIN)
-            .is_some_and(|origin| origin.split_once("://").map(|(_, authority)| authority) != host),
-    };
-    match is_foreign && !is_read {
-        true => Err(Problem::new(403, "cross_origin", "a page from another origin may not write to this server")),
-        false => Ok(()),
-    }
+    if !is_read && is_foreign(headers) == Some(true) { Err(cross_origin()) } else { Ok(()) }
+}
+
+/// Whether a page of another origin made the request. Nothing, if it does not say, as only a browser does.
+fn is_foreign(headers: &HeaderMap) -> Option<bool> {
+    let by_origin =
+        |origin: &str| origin.split_once("://").map(|(_, authority)| authority) != text(headers, header::HOST);
+    let by_site = text(headers, "sec-fetch-site").map(|site| !matches!(site, "same-origin" | "none"));
+    by_site.or_else(|| text(headers, header::ORIGIN).map(by_origin))
+}
+
+fn cross_origin() -> Problem {
+    Problem::new(403, "cross_origin", "a page from another origin may not write to this server")
 }

@@ -4,10 +4,12 @@ mod admin;
 mod aliases;
 mod analysis;
 mod body;
+mod deletion;
 mod derivations;
 mod document;
 mod downloads;
 mod drafts;
+mod events;
 pub mod extract;
 pub mod guard;
 mod jobs;
@@ -43,9 +45,8 @@ use tower_http::catch_panic::CatchPanicLayer;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
-use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use super::hub;
+use super::{hub, webhooks};
 use crate::memory::Memory;
 use crate::registry::{Registry, Spool};
 
@@ -69,6 +70,7 @@ pub struct AppState {
     pub shard_size: u64,
     /// Where `/hf` reads the names that are not ours.
     pub upstream: Option<hub::Upstream>,
+    pub webhooks: webhooks::Sender,
     /// Work that outlives its request, and that a shutdown waits for.
     pub tasks: TaskTracker,
     pub telemetry: telemetry::Telemetry,
@@ -80,10 +82,12 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(
             versions::get_version,
             versions::patch_version,
-            versions::delete_version,
+            deletion::delete_version,
             publish::publish_named
         ))
+        .routes(routes!(deletion::restore_version))
         .routes(routes!(versions::list_tensors))
+        .routes(routes!(versions::find_versions))
         .routes(routes!(transfers::reading))
         .routes(routes!(drafts::put_draft_file))
         .routes(routes!(drafts::publish_draft))
@@ -95,12 +99,18 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(transfers::missing_chunks))
         .routes(routes!(links::create_link))
         .routes(routes!(versions::list_models))
-        .routes(routes!(versions::get_model, versions::patch_model, versions::delete_model))
+        .routes(routes!(versions::get_model, versions::patch_model, deletion::delete_model))
+        .routes(routes!(deletion::preview_retention))
         .routes(routes!(aliases::list_aliases))
         .routes(routes!(aliases::get_alias, aliases::move_alias, aliases::delete_alias))
         .routes(routes!(aliases::alias_history))
-        .routes(routes!(aliases::roll_back_alias))
+        .routes(routes!(aliases::preview_rollback, aliases::roll_back_alias))
         .routes(routes!(aliases::get_gate, aliases::set_gate, aliases::delete_gate))
+        .routes(routes!(aliases::gate_verdict))
+        .routes(routes!(events::list_events))
+        .routes(routes!(events::list_webhooks, events::create_webhook))
+        .routes(routes!(events::get_webhook, events::delete_webhook))
+        .routes(routes!(events::retry_webhook))
         .routes(routes!(analysis::diff))
         .routes(routes!(analysis::import_metrics, analysis::list_metrics))
         .routes(routes!(analysis::version_summary))
@@ -131,11 +141,6 @@ pub fn openapi() -> serde_json::Value {
 /// `pages` are served beside the API, behind the same guard.
 pub fn router(app: App, pages: Router<App>) -> Router {
     let (routes, api) = documented().split_for_parts();
-    let swagger = Config::new(["/openapi.json"])
-        .validator_url("none")
-        .use_base_layout()
-        .try_it_out_enabled(true)
-        .default_models_expand_depth(0);
     let on_panic = |_| Problem::internal().into_response();
     let routes = routes
         .route(
@@ -145,9 +150,7 @@ pub fn router(app: App, pages: Router<App>) -> Router {
         .route("/signed/{token}/{name}", get(links::follow_link))
         .merge(hub::routes(&app))
         .merge(pages)
-        .merge(
-            SwaggerUi::new("/docs").external_url_unchecked("/openapi.json", document::complete(&api)).config(swagger),
-        )
+        .merge(document::swagger::routes(document::complete(&api)))
         .fallback(no_route)
         .method_not_allowed_fallback(no_method)
         .layer(from_fn_with_state(app.clone(), guard::guard))

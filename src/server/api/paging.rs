@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, Problem};
-use crate::records::Warning;
+use crate::records::{Sort, Version, Warning};
 
 const MAX_LIMIT: u64 = 10_000;
 
@@ -67,6 +67,11 @@ impl Window {
         let more = items.len() as u64 > self.limit;
         items.truncate(self.limit as usize);
         Page { next: items.last().filter(|_| more).map(|last| key(last).to_string()), items, warnings: Vec::new() }
+    }
+
+    /// A page of a model's versions. Only by number do they have a key.
+    pub fn of_versions(&self, versions: Vec<Version>, sort: &Sort) -> Page<Version> {
+        if sort.field == "version" { self.keyed(versions, |version| version.version) } else { self.counted(versions) }
     }
 
     /// A page whose cursor is a count. The items start after those skipped.

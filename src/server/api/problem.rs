@@ -12,7 +12,9 @@ use crate::convert::ConvertError;
 use crate::formats::ReadError;
 use crate::manifest::ManifestError;
 use crate::records::FailedCheck;
-use crate::registry::{AccessError, DeriveError, Error, ExportError, IngestError, LookupError, PromoteError};
+use crate::registry::{
+    AccessError, DeriveError, EditError, Error, ExportError, IngestError, LookupError, PromoteError,
+};
 
 pub type Answer<T> = Result<T, Problem>;
 
@@ -69,7 +71,9 @@ pub fn problem_of(error: &Error) -> Problem {
         Error::Access(AccessError::Unauthenticated(_)) => stated(401, "unauthenticated"),
         Error::Access(AccessError::Forbidden(_)) => stated(403, "forbidden"),
         Error::Lookup(LookupError::NoModel(_)) => stated(404, "model_not_found"),
-        Error::Lookup(LookupError::NoVersion(_)) => stated(404, "version_not_found"),
+        Error::Lookup(LookupError::NoVersion(_) | LookupError::Deleted(_)) => stated(404, "version_not_found"),
+        Error::Lookup(LookupError::NotRestorable(_)) => stated(404, "not_restorable"),
+        Error::Edit(EditError::Locked(_)) => stated(409, "locked"),
         Error::Lookup(LookupError::NotFound { .. } | LookupError::NoDraft(_)) => stated(404, "not_found"),
         Error::Export(ExportError::NotReady { .. } | ExportError::NotDerived { .. }) => stated(409, "not_ready"),
         Error::Export(ExportError::OriginalReleased(_)) => stated(410, "original_released"),
@@ -113,7 +117,7 @@ fn of_promote(error: &PromoteError) -> Problem {
     match error {
         PromoteError::Aliased(_) => stated(409, "aliased"),
         PromoteError::Moved { .. } => stated(409, "alias_conflict"),
-        PromoteError::NothingToRollBack(_) => stated(409, "nothing_to_roll_back"),
+        PromoteError::NothingToRollBack { .. } => stated(409, "nothing_to_roll_back"),
         PromoteError::Gate { checks, .. } => Problem { checks: checks.clone(), ..stated(422, "gate_failed") },
     }
 }

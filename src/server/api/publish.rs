@@ -19,10 +19,11 @@ use crate::records::Version;
 use crate::registry::{Draft, Labels, Options, Publish, Published, Stopwatch};
 use crate::tensor::Real;
 
-/// The checkpoint, with its shards and side files.
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the body")]
 pub struct Files {
+    /// The checkpoint, with any shards and side files. Choose them all at once.
+    #[schema(inline)]
     file: Vec<Bytes>,
 }
 

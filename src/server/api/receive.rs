@@ -52,6 +52,10 @@ pub async fn receive(
         let mut hasher = (content_digest.is_some() || !options.sha256.is_empty()).then(Sha256::new);
         let mut body = body.inspect_ok(|frame| hasher.iter_mut().for_each(|hasher| hasher.update(frame)));
         parts(draft, &mut body, boundary).await?;
+        if draft.upload().files.is_empty() {
+            let detail = "the upload is empty, because the form has no file; choose one for its `file` field";
+            return Err(Problem::new(400, "empty_upload", detail));
+        }
         let mut epilogue = 0;
         while epilogue < BETWEEN_PARTS
             && let Some(frame) = body.try_next().await?
@@ -113,6 +117,11 @@ async fn parts(
             // What a form sends for a file picker that was left empty.
             (true, _) if field.try_next().await.map_err(multipart_error)?.is_none_or(|bytes| bytes.is_empty()) => {
                 continue;
+            }
+            (true, _) => {
+                return Err(Error::Invalid(
+                    "the form's `file` is text without a file name; choose a file, or give curl `-F file=@PATH`".into(),
+                ));
             }
             _ => {
                 let name = field.name().unwrap_or_default();

@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -13,8 +12,10 @@ use super::paging::Paging;
 use super::problem::Answer;
 use super::query::{NoQuery, RawQuery};
 use crate::analysis::TensorInfo;
-use crate::manifest::{ManifestError, NameFilter};
-use crate::records::{Filter, Label, Model, ModelName, Scope, Sort, Status, Version, Warning};
+use crate::manifest::{ManifestError, NameFilter, flag};
+use crate::records::{
+    Digest, Filter, Label, Model, ModelName, Reference, Scope, Sort, Status, Version, VersionRef, Warning,
+};
 use crate::registry::{ModelPatch, VersionPatch};
 use crate::tensor::Real;
 
@@ -34,7 +35,7 @@ fn filter(query: &mut RawQuery) -> Answer<Filter> {
         tags: query.take("tag")?,
         at_least: reals(query.take("min")?),
         at_most: reals(query.take("max")?),
-        status: None,
+        ..Filter::default()
     };
     match filter.tags.len() + filter.at_least.len() + filter.at_most.len() {
         ..=32 => Ok(filter),
@@ -48,7 +49,8 @@ fn filter(query: &mut RawQuery) -> Answer<Filter> {
 struct ModelListing {
     /// Text that the name contains, in any case.
     search: Option<String>,
-    /// `name` (the default), `updated_at`, or `metric.NAME` of the latest version. A leading `-` reverses it.
+    /// `name` (the default), `updated_at`, `stored_bytes`, `logical_bytes`, or `metric.NAME` of the latest version. A
+    /// leading `-` reverses it.
     #[param(value_type = Option<String>)]
     sort: Option<Sort>,
 }
@@ -92,16 +94,6 @@ pub async fn patch_model(
     Ok(Json(app.registry.models.patch_model(&route.model()?, patch, route.actor()).await?))
 }
 
-/// Delete a model and all its versions
-///
-/// A 409 while it has aliases or running jobs. It takes the admin scope.
-#[utoipa::path(delete, path = "/v1/models/{model}", tag = "models", responses((status = 204, description = "Deleted.")))]
-pub async fn delete_model(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
-    route.caller.require(Scope::Admin)?;
-    app.registry.models.delete_model(&route.model()?, route.actor()).await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -110,23 +102,72 @@ struct VersionListing {
     /// Versions without the value come last.
     #[param(value_type = Option<String>)]
     sort: Option<Sort>,
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default)]
+#[into_params(parameter_in = Query)]
+struct Conditions {
     #[param(inline)]
     status: Option<Status>,
+    /// Those whose `weights.digest` is this.
+    #[param(value_type = Option<String>)]
+    digest: Option<Digest>,
+    /// Those whose `parent` is this `model@ref`.
+    #[param(value_type = Option<String>)]
+    parent: Option<VersionRef>,
+    /// Those that were quantized, merged or averaged from this `model@ref`.
+    #[param(value_type = Option<String>)]
+    source: Option<VersionRef>,
+    /// Those that have been deleted and can be restored, in place of the others.
+    #[serde(deserialize_with = "flag")]
+    deleted: bool,
+}
+
+async fn version_filter(app: &App, route: &Route, query: &mut RawQuery) -> Answer<Filter> {
+    // A number is taken as it is, so that a deleted version's descendants can be found.
+    let by_number = async |at: Option<VersionRef>| -> Answer<Option<VersionRef>> {
+        let Some(at) = at else { return Ok(None) };
+        route.caller.reach(&at.model)?;
+        Ok(Some(if matches!(at.reference, Reference::Number(_)) {
+            at
+        } else {
+            app.registry.models.version(&at).await?.at()
+        }))
+    };
+    let Conditions { status, digest, parent, source, deleted } = query.group()?;
+    Ok(Filter {
+        status,
+        digest,
+        parent: by_number(parent).await?,
+        source: by_number(source).await?,
+        deleted,
+        ..filter(query)?
+    })
+}
+
+/// List versions across models
+///
+/// From the one that was added last.
+#[utoipa::path(get, path = "/v1/versions", tag = "versions", params(Conditions, Paging, Filters),
+    responses((status = 200, description = "A page of versions.", body = Page<Version>)))]
+pub async fn find_versions(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Version>>> {
+    let filter = version_filter(&app, &route, &mut query).await?;
+    let window = query.last_group::<Paging>()?.window(100)?;
+    let versions = app.registry.models.find_versions(&route.caller, &filter, window.before(), window.limit + 1).await?;
+    Ok(Json(window.keyed(versions, |version| version.ids.version.0)))
 }
 
 /// List a model's versions
-#[utoipa::path(get, path = "/v1/models/{model}/versions", tag = "versions", params(VersionListing, Paging, Filters),
+#[utoipa::path(get, path = "/v1/models/{model}/versions", tag = "versions", params(VersionListing, Conditions, Paging, Filters),
     responses((status = 200, description = "A page of versions.", body = Page<Version>)))]
 pub async fn list_versions(State(app): State<App>, route: Route, mut query: RawQuery) -> Answer<Json<Page<Version>>> {
-    let filter = filter(&mut query)?;
+    let filter = version_filter(&app, &route, &mut query).await?;
     let window = query.group::<Paging>()?.window(100)?;
-    let VersionListing { sort, status } = query.last_group()?;
-    let sort = sort.unwrap_or(Sort { descending: true, field: "version".into() });
-    let versions = app
-        .registry
-        .models
-        .versions(&route.model()?, &Filter { status, ..filter }, &sort, window.cursor, window.limit + 1)
-        .await?;
+    let VersionListing { sort } = query.last_group()?;
+    let sort = sort.unwrap_or_else(Sort::newest);
+    let versions =
+        app.registry.models.versions(&route.model()?, &filter, &sort, window.cursor, window.limit + 1).await?;
     // Versions without the value come last, so the first tells.
     let first = versions.first().filter(|_| window.skip() == 0);
     let has_value = |version: &Version| match sort.metric() {
@@ -134,11 +175,7 @@ pub async fn list_versions(State(app): State<App>, route: Route, mut query: RawQ
         None => sort.field != "step" || version.step.is_some(),
     };
     let warnings = if first.is_none_or(has_value) { Vec::new() } else { unranked(&sort, "version") };
-    let page = match sort.field.as_str() {
-        "version" => window.keyed(versions, |version| version.version),
-        _ => window.counted(versions),
-    };
-    Ok(Json(Page { warnings, ..page }))
+    Ok(Json(Page { warnings, ..window.of_versions(versions, &sort) }))
 }
 
 fn unranked(sort: &Sort, what: &str) -> Vec<Warning> {
@@ -153,7 +190,7 @@ pub async fn get_version(State(app): State<App>, route: Route, _: NoQuery) -> An
     Ok(Json(app.registry.models.version(&route.at()?).await?))
 }
 
-/// Change a version's tags, metrics or description
+/// Change a version's tags, metrics or description, or lock it
 #[utoipa::path(patch, path = "/v1/models/{model}/versions/{ref}", tag = "versions", request_body = VersionPatch,
     responses((status = 200, description = "The version.", body = Version)))]
 pub async fn patch_version(
@@ -162,16 +199,8 @@ pub async fn patch_version(
     _: NoQuery,
     JsonBody(patch): JsonBody<VersionPatch>,
 ) -> Answer<Json<Version>> {
+    route.caller.require(if patch.locked.is_some() { Scope::Admin } else { Scope::Write })?;
     Ok(Json(app.registry.models.patch_version(&route.at()?, patch, route.actor()).await?))
-}
-
-/// Delete a version
-///
-/// A 409 while an alias points to it or a job needs it. Its number is never used again.
-#[utoipa::path(delete, path = "/v1/models/{model}/versions/{ref}", tag = "versions", responses((status = 204, description = "Deleted.")))]
-pub async fn delete_version(State(app): State<App>, route: Route, _: NoQuery) -> Answer<StatusCode> {
-    app.registry.models.delete_version(&route.at()?, route.actor()).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Default, Deserialize, IntoParams)]

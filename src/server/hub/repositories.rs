@@ -212,7 +212,7 @@ pub async fn create_branch(
     // Its first commit with weights will make it.
     let Some(version) = start.head.version() else { return Ok(().into_response()) };
     let version = Some(NumberOrText::Number(version.version));
-    let request = AliasRequest { version, expect: Some(None), override_reason: None };
+    let request = AliasRequest { version, expect: Some(None), ..AliasRequest::default() };
     match app.registry.promote.move_alias(&model, &alias, request, Cause::Move, route.actor()).await {
         Err(Error::Promote(PromoteError::Moved { .. })) => Ok(exists.into_response()),
         moved => Ok(moved.map(|_| ().into_response())?),

@@ -19,7 +19,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::api::{Answer, Problem};
-use crate::records::{Label, Time, quoted};
+use crate::analysis::printable;
+use crate::records::{Time, quoted};
 use crate::registry::{AccessError, Subject};
 
 /// How far an issuer's clock may be from ours.
@@ -28,8 +29,8 @@ const LEEWAY: Duration = Duration::from_secs(30);
 #[derive(Deserialize)]
 struct Claims {
     iss: String,
-    sub: Label,
-    exp: u64,
+    sub: String,
+    exp: f64,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -39,7 +40,8 @@ impl Claims {
     fn values(&self, name: &str) -> Vec<String> {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         match (name, self.others.get(name)) {
-            ("sub", _) => vec![self.sub.to_string()],
+            ("iss", _) => vec![self.iss.clone()],
+            ("sub", _) => vec![self.sub.clone()],
             (_, None | Some(Value::Null)) => Vec::new(),
             (_, Some(Value::Array(values))) => values.iter().map(text).collect(),
             (_, Some(value)) => vec![text(value)],
@@ -73,7 +75,7 @@ impl Issuers {
     /// Whom a token stands for, with what the first rule that it matches allows.
     pub async fn verify(&self, token: &str) -> Answer<Subject> {
         let unverified = dangerous::insecure_decode::<Claims>(token)
-            .map_err(|error| refusal(format_args!("its algorithm or its claims cannot be read ({error})")))?;
+            .map_err(|_| refusal("it is not a JWT with `iss`, `sub` and `exp`, whose algorithm is RS256 or ES256"))?;
         let algorithm = unverified.header.alg;
         if !matches!(algorithm, Algorithm::RS256 | Algorithm::ES256) {
             return Err(refusal(format_args!("its algorithm is {algorithm:?}, not RS256 or ES256")));
@@ -102,11 +104,11 @@ impl Issuers {
         let unmatched = || AccessError::Forbidden(format!("no rule admits the claims of `{}`", claims.sub));
         let rule = issuer.rules.iter().find(|rule| rule.admits(&claims)).ok_or_else(unmatched)?;
         Ok(Subject {
-            expires_at: Time(0) + Duration::from_secs(claims.exp) + LEEWAY,
+            expires_at: Time(0) + Duration::from_secs(claims.exp as u64) + LEEWAY,
             issuer: claims.iss,
-            name: claims.sub,
+            name: printable(&claims.sub),
             scope: rule.scope,
-            models: rule.models.clone(),
+            models: rule.models.clone().unwrap_or_default(),
         })
     }
 }

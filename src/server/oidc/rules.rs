@@ -29,8 +29,8 @@ pub struct Rule {
     pub audience: String,
     claims: BTreeMap<String, Pattern>,
     pub scope: Scope,
-    #[serde(default)]
-    pub models: Vec<String>,
+    /// All of them, if absent.
+    pub models: Option<Vec<String>>,
 }
 
 impl Rule {
@@ -41,9 +41,12 @@ impl Rule {
 
     fn check(&self) -> anyhow::Result<()> {
         // A platform signs tokens of any audience for anybody's jobs.
-        let is_narrow = self.claims.iter().any(|(name, Pattern(glob))| name != "aud" && !glob.is_match(""));
+        let is_narrow = self.claims.iter().any(|(name, Pattern(matcher))| {
+            !matches!(name.as_str(), "iss" | "aud") && matcher.glob().glob().contains(char::is_alphanumeric)
+        });
         ensure!(is_narrow, "it would admit every job of its issuer; name the repository in `claims`");
-        self.models.iter().try_for_each(|model| Glob::new(model).map(drop))?;
+        ensure!(self.models != Some(Vec::new()), "`models` is empty; leave it out to give every model");
+        self.models.iter().flatten().try_for_each(|model| Glob::new(model).map(drop))?;
         Ok(())
     }
 }

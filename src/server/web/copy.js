@@ -1,8 +1,10 @@
-// Browsers offer the clipboard only on HTTPS and localhost. Elsewhere the buttons stay hidden.
-for (const button of navigator.clipboard ? document.querySelectorAll("button.copy") : []) {
+// Browsers have `navigator.clipboard` only on HTTPS and localhost. Copying a selection works everywhere.
+for (const button of document.querySelectorAll("button.copy")) {
   button.hidden = false;
-  button.addEventListener("click", async () => {
-    await navigator.clipboard.writeText(button.nextElementSibling.textContent);
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(button.nextElementSibling);
+    if (!document.execCommand("copy")) return;
+    getSelection().removeAllRanges();
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1500);
   });

@@ -3,23 +3,27 @@
 use std::collections::BTreeMap;
 
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::frame::Page;
 use super::heat::heat_map;
-use super::parts::{count, name, number, pager, percent, plain, table, tiles, url, version_url};
+use super::parts::{count, diff_url, name, number, pager, percent, plain, sentence, table, tiles, url, version_url};
+use super::suggest::suggestions;
 use crate::analysis::diff::text::note;
-use crate::analysis::diff::{Change, Diff, Scope, TensorDiff};
+use crate::analysis::diff::{Change, Diff, LayerDiff, Scope, TensorDiff};
 use crate::analysis::printable;
 use crate::cpu;
 use crate::records::VersionRef;
+use crate::registry::weights_of;
 use crate::server::api::extract::Route;
 use crate::server::api::paging::Window;
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App, Problem};
 
 const TENSORS: u64 = 50;
+const LAYERS: usize = 300;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -29,7 +33,7 @@ pub struct Sides {
     cursor: Option<String>,
 }
 
-pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Sides>) -> Answer<Page> {
+pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Sides>) -> Answer<Response> {
     let form = html! {
         form.row.sides action="/diff" {
             input name="from" value=(sides.from) placeholder="model@1" aria-label="From" required;
@@ -38,23 +42,31 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
             button { "Compare" }
         }
     };
+    let ask = |below: Markup| {
+        Page::new("Compare", html! { h1 { "Compare" } section.card.padded { (form) (below) } }).seen_by(&route.caller)
+    };
     if sides.from.is_empty() || sides.to.is_empty() {
-        let body = html! {
-            h1 { "Compare" }
-            section.card.padded {
-                p { "Name two versions, of the same model or of different ones, each by its number or an alias." }
-                (form)
-            }
-        };
-        return Ok(Page::new("Compare", body).seen_by(&route.caller));
+        let help = "Name two versions, of the same model or of different ones, each by its number or an alias.";
+        return Ok(ask(html! { p.muted { (help) } }).into_response());
     }
     let resolve = async |text: &str| -> Answer<_> {
         let at: VersionRef = text.trim().parse().map_err(Problem::invalid)?;
         route.caller.reach(&at.model)?;
-        Ok(app.registry.models.version(&at).await?)
+        let version = app.registry.models.version(&at).await?;
+        weights_of(&version)?;
+        Ok(version)
     };
-    let old = resolve(&sides.from).await?;
-    let new = resolve(&sides.to).await?;
+    let (old, new) = match (resolve(&sides.from).await, resolve(&sides.to).await) {
+        (Ok(old), Ok(new)) => (old, new),
+        (Err(problem), _) => {
+            let instead = suggestions(&app, &route.caller, &sides.from).await?;
+            return Ok(ask(mistaken(&problem, &instead, |from| diff_url(from, &sides.to))).explaining(problem));
+        }
+        (_, Err(problem)) => {
+            let instead = suggestions(&app, &route.caller, &sides.to).await?;
+            return Ok(ask(mistaken(&problem, &instead, |to| diff_url(&sides.from, to))).explaining(problem));
+        }
+    };
     let window = Window::new(None, sides.cursor, TENSORS)?;
     let diff = app.registry.export.diff(&old, &new, Scope::default()).await?;
     let weights = app.registry.export.weights(&new).await?;
@@ -73,6 +85,7 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
                 @else { "The checkpoints have the same weights, but their side files differ." }
             }
         } @else {
+            @if diff.compared > 0 { (layers(&diff.layers)) }
             (heat)
         }
         div.columns {
@@ -97,7 +110,35 @@ pub async fn diff(State(app): State<App>, route: Route, Query(sides): Query<Side
             }
         }
     };
-    Ok(Page::new(format!("{} → {}", diff.from, diff.to), body).seen_by(&route.caller))
+    Ok(Page::new(format!("{} → {}", diff.from, diff.to), body).seen_by(&route.caller).into_response())
+}
+
+fn mistaken(problem: &Problem, suggestions: &[String], link: impl Fn(&str) -> String) -> Markup {
+    html! {
+        p.warning role="alert" { (sentence(&problem.detail)) "." }
+        @if !suggestions.is_empty() {
+            p #suggestions .row { span.muted { "Did you mean" } @for text in suggestions { a.button href=(link(text)) { (text) } } }
+        }
+    }
+}
+
+/// Each layer's change as a whole, with a bar that is full for the largest.
+fn layers(layers: &[LayerDiff]) -> Markup {
+    let change = |layer: &LayerDiff| layer.size.map(|size| size.relative_l2.0);
+    let largest =
+        layers.iter().filter_map(change).filter(|change| change.is_finite()).fold(f64::MIN_POSITIVE, f64::max);
+    html! {
+        div.heading { h2 { "Change by layer" } p.legend.muted { "Relative L2 over all of a layer's tensors" } }
+        dl #layers .card.layers { @for layer in layers.iter().take(LAYERS) { div {
+            dt { (name(&layer.name)) }
+            dd { @match layer.size {
+                Some(size) if size.non_finite > 0 => span.alarm { "not finite" },
+                Some(size) => { (percent(size.relative_l2.0)) progress value=(format!("{:.3}", (size.relative_l2.0 / largest).min(1.0))) {} }
+                None => span.muted { "not compared" },
+            } }
+        } } }
+        @if layers.len() > LAYERS { p.muted { "These are the first " (LAYERS) " of " (count(layers.len() as u64)) "." } }
+    }
 }
 
 fn overview(diff: &Diff) -> Markup {
@@ -109,15 +150,24 @@ fn overview(diff: &Diff) -> Markup {
         ("Reshaped", counts.reshaped),
         ("Renamed", counts.renamed),
     ];
-    let mut figures = vec![
-        ("Tensors changed", format!("{} of {}", count(counts.changed), count(counts.changed + counts.unchanged))),
-        ("Values changed", percent(total.changed_fraction)),
-        ("Relative L2", percent(total.relative_l2.0)),
-        ("Largest change", number(total.max_abs)),
-    ];
+    let mut figures = Vec::new();
+    if counts.changed + counts.unchanged > 0 {
+        figures.push((
+            "Tensors changed",
+            format!("{} of {}", count(counts.changed), count(counts.changed + counts.unchanged)),
+        ));
+    }
+    if diff.nothing_compared().is_none() {
+        figures.extend([
+            ("Values changed", percent(total.changed_fraction)),
+            ("Relative L2", percent(total.relative_l2.0)),
+            ("Largest change", number(total.max_abs)),
+        ]);
+    }
     figures.extend(structure.into_iter().filter(|(_, found)| *found > 0).map(|(what, found)| (what, count(found))));
     html! {
         (tiles(&figures))
+        @if let Some(reason) = diff.nothing_compared() { p.warning { (sentence(reason)) "." } }
         @if total.non_finite > 0 { p.warning { "Changed values that are NaN or infinite on one side: " (count(total.non_finite)) "." } }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use axum::Extension;
 use axum::http::header;
 use axum::response::{Html, IntoResponse, Response};
 use base64::Engine;
@@ -10,6 +11,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::records::Sha256;
 use crate::registry::Caller;
+use crate::server::api::Problem;
 
 const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = include_str!("copy.js");
@@ -23,16 +25,28 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
+#[derive(Clone)]
 pub struct Page {
     title: String,
     body: Markup,
     /// The name of the token that is signed in.
     viewer: Option<String>,
+    /// Whether it shows work in progress, and so loads itself again.
+    is_live: bool,
 }
 
 impl Page {
     pub fn new(title: impl ToString, body: Markup) -> Self {
-        Self { title: title.to_string(), body, viewer: None }
+        Self { title: title.to_string(), body, viewer: None, is_live: false }
+    }
+
+    pub fn live(self, is_live: bool) -> Self {
+        Self { is_live, ..self }
+    }
+
+    /// A refusal, with this as the page that a browser gets for it.
+    pub fn explaining(self, problem: Problem) -> Response {
+        (Extension(self), problem).into_response()
     }
 
     pub fn seen_by(self, caller: &Caller) -> Self {
@@ -51,6 +65,7 @@ impl IntoResponse for Page {
                 head {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width, initial-scale=1";
+                    @if self.is_live { meta http-equiv="refresh" content="3"; }
                     title { (self.title) " · Statehouse" }
                     link rel="icon" href=(icon);
                     style { (PreEscaped(STYLE)) }

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 
 use super::parts::{count, name, percent, rounded};
 use crate::analysis::diff::text::note;
-use crate::analysis::diff::{Diff, Status, TensorDiff};
+use crate::analysis::diff::{Diff, Layered, Status, TensorDiff};
 use crate::analysis::printable;
 use crate::manifest::Manifest;
 
@@ -19,6 +19,13 @@ const LABELLED_COLUMNS: usize = 16;
 /// With more tensors than this, the numbered parts of a layer, such as its experts, share a row.
 const MANY_TENSORS: usize = 2000;
 const MAX_CELLS: usize = 12_000;
+const SIGNS: [(&str, &str, &str); 5] = [
+    ("moved", "+", "added"),
+    ("moved", "−", "removed"),
+    ("moved", "→", "renamed"),
+    ("moved", "≠", "reshaped or not comparable"),
+    ("broken", "!", "NaN or infinite"),
+];
 
 #[derive(Default)]
 struct Grid<'a> {
@@ -32,25 +39,9 @@ type Column<'a> = (Vec<u32>, &'a str);
 
 /// A tensor's grid, row and column: `blocks.3.attn.weight` is in `blocks`, at `attn.weight` and 3.
 fn place(name: &str, is_crowded: bool) -> (String, String, Column<'_>) {
-    let segments: Vec<&str> = name.split(['.', '/']).collect();
-    let index = |segment: &str| segment.parse::<u32>().ok();
-    // TensorFlow writes `layer_3`.
-    let suffix = |segment: &str| segment.rsplit_once(['_', '-']).and_then(|(_, digits)| index(digits));
-    let row = |rest: &[&str]| {
-        rest.iter()
-            .map(|part| if is_crowded && index(part).is_some() { "*" } else { part })
-            .collect::<Vec<_>>()
-            .join(".")
-    };
-    if let Some(start) = segments.iter().position(|segment| index(segment).is_some()) {
-        let numbers: Vec<u32> = segments[start..].iter().map_while(|segment| index(segment)).collect();
-        let stack = [&segments[..start], &["*"]].concat().join(".");
-        (stack, row(&segments[start + numbers.len()..]), (numbers, ""))
-    } else if let Some(at) =
-        segments.iter().position(|segment| suffix(segment).is_some()).filter(|_| name.contains('/'))
-    {
-        let stack = segments[..=at].join("/").trim_end_matches(|c: char| c.is_ascii_digit()).to_owned() + "*";
-        (stack, row(&segments[at + 1..]), (suffix(segments[at]).into_iter().collect(), ""))
+    if let Some(Layered { stack, numbers, part, .. }) = Layered::of(name) {
+        let shared = part.into_iter().map(|part| if is_crowded && part.parse::<u32>().is_ok() { "*" } else { part });
+        (stack, Vec::from_iter(shared).join("."), (numbers, ""))
     } else {
         match name.rsplit_once(['.', '/']) {
             Some((module, last @ ("weight" | "bias" | "kernel" | "running_mean" | "running_var"))) => {
@@ -114,7 +105,7 @@ pub fn heat_map(diff: &Diff, weights: &Manifest) -> Markup {
     let scale = Scale::of(diff);
     html! {
         div.heading {
-            h2 { "Change by layer" }
+            h2 { "Change by tensor" }
             p.legend {
                 span.muted { "Relative L2, %" }
                 @if let Some(scale) = &scale {
@@ -124,6 +115,11 @@ pub fn heat_map(diff: &Diff, weights: &Manifest) -> Markup {
                 }
                 span.ramp.muted { i.same {} "unchanged" }
             }
+        }
+        p.muted.brief {
+            "A cell is one tensor, with a column for each layer. Its figure is the relative L2 change, ‖to − from‖ ÷ ‖from‖, "
+            "in percent. Its shade goes from the smallest change in this diff to the largest, on a logarithmic scale. "
+            @for (class, sign, meaning) in SIGNS { span.tight { span.sign.(class) { (sign) } " " (meaning) } " " }
         }
         div.card.heat { @for (stack, grid) in &grids { (draw(stack, grid, scale.as_ref())) } }
         @if left_out > 0 { p.muted { "The map has no room for " (count(left_out)) " more tensors. The table lists every change." } }

@@ -5,7 +5,7 @@ use maud::html;
 use serde::Deserialize;
 
 use super::frame::Page;
-use super::parts::{self, bytes, count, pager, saving, snippet, table, time, url};
+use super::parts::{self, bytes, count, pager, saving, table, time, url};
 use super::snippets;
 use crate::records::{Filter, ModelName, Sort};
 use crate::server::api::extract::{Origin, Route};
@@ -53,6 +53,7 @@ pub async fn index(
             }
         }
     };
+    let publish = snippets::publish(&origin, app.admission.auth, "my-model");
     let body = html! {
         div.heading {
             h1 { "Models" }
@@ -63,10 +64,11 @@ pub async fn index(
         }
         @if !models.items.is_empty() {
             (table(&["Model", "Aliases", ">Versions", ">Uploaded", ">Stored", ">Saved", ">Updated"], rows))
+            details.aside { summary { "Publish a checkpoint" } (publish) }
         } @else if wanted.is_empty() {
             section.card.padded {
                 p { "There is no model here yet. Publishing a checkpoint creates one:" }
-                (snippet(&snippets::publish(&origin, app.admission.auth)))
+                (publish)
             }
         } @else {
             p.card.padded { "No model's name contains “" (search) "”." }

@@ -1,38 +1,43 @@
-//! A model: its aliases, its metrics over versions, and its versions.
+//! A model: its aliases, its metrics over versions, its versions, and those that can be restored.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::extract::State;
+use axum::response::Redirect;
 use maud::{Markup, html};
-use serde::Deserialize;
 
 use super::frame::Page;
-use super::parts::{self, bytes, count, number, pager, saved, saving, table, tiles, time, url, version_url};
+use super::parts::{self, bytes, count, saved, tiles, time, version_url};
 use super::plot::plot;
-use crate::analysis::metrics::Series;
-use crate::analysis::printable;
-use crate::records::{Filter, Sort, Version};
-use crate::server::api::extract::Route;
-use crate::server::api::paging::Window;
+use super::snippets;
+use super::versions::{View, versions};
+use crate::records::{AliasName, Filter, Gate, Model, Scope, Sort, Version};
+use crate::server::api::extract::{Origin, Route};
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
 
-const VERSIONS: u64 = 50;
 const PLOTS: usize = 24;
-const METRIC_COLUMNS: usize = 3;
+const DELETED: u64 = 20;
 
-#[derive(Deserialize)]
-pub struct Position {
-    cursor: Option<String>,
-}
-
-pub async fn model(State(app): State<App>, route: Route, Query(position): Query<Position>) -> Answer<Page> {
-    let model = app.registry.models.model(&route.model()?).await?;
-    let window = Window::new(None, position.cursor, VERSIONS)?;
-    let newest = Sort { descending: true, field: "version".into() };
-    let versions =
-        app.registry.models.versions(&model.name, &Filter::default(), &newest, window.cursor, VERSIONS + 1).await?;
-    let versions = window.keyed(versions, |version| version.version);
-    let mut metrics: Vec<_> = app.registry.models.model_metrics(&model.name, None).await?.metrics.into_iter().collect();
-    metrics.sort_by_key(|(_, series)| std::cmp::Reverse(series.series.len()));
+pub async fn model(
+    State(app): State<App>,
+    route: Route,
+    Origin(origin): Origin,
+    Query(view): Query<View>,
+) -> Answer<Page> {
+    let models = &app.registry.models;
+    let model = models.model(&route.model()?).await?;
+    let gates = app.registry.promote.gates(&model.name).await?;
+    let metrics = models.model_metrics(&model.name, None).await?.metrics;
+    let gated = gates.values().flat_map(|gate| &gate.metrics).map(|check| &check.name);
+    let retained = model.settings.retention.iter().flat_map(|retention| &retention.metric);
+    let decisive: Vec<&str> =
+        gated.chain(retained).chain(model.settings.goals.keys()).map(|name| name.as_str()).collect();
+    let versions = versions(&app, &route.caller, &model, &metrics, &decisive, view).await?;
+    let only_deleted = Filter { deleted: true, ..Filter::default() };
+    let deleted = models.versions(&model.name, &only_deleted, &Sort::newest(), None, DELETED).await?;
+    let mut plotted = Vec::from_iter(&metrics);
+    plotted.sort_by_key(|(_, series)| std::cmp::Reverse(series.series.len()));
     let path = parts::model_url(&model.name);
     let uploaded = model.logical_bytes;
     let stored = model.stored_bytes;
@@ -56,50 +61,54 @@ pub async fn model(State(app): State<App>, route: Route, Query(position): Query<
                 None => "none".into(),
             }),
         ]))
+        (aliases(&model, &gates))
+        (versions)
+        @if !deleted.is_empty() { (restorable(&deleted, route.caller.require(Scope::Write).is_ok())) }
+        details.aside { summary { "Publish another version" } (snippets::publish(&origin, app.admission.auth, &model.name.segment())) }
         @if !metrics.is_empty() {
             h2 { "Metrics" }
-            div.plots { @for (name, series) in metrics.iter().take(PLOTS) { (plot(&path, name, series)) } }
+            div.plots { @for (name, series) in plotted.iter().take(PLOTS) { (plot(&path, name, series)) } }
             @if metrics.len() > PLOTS {
                 p { a href={ "/v1" (path) "/metrics/summary?format=text" } { "All " (metrics.len()) " metrics" } }
             }
         }
-        h2 { "Versions" }
-        (version_table(&versions.items, &metrics[..metrics.len().min(METRIC_COLUMNS)]))
-        (pager(window.cursor, versions.next.as_deref(), |cursor| url(&path, &[("cursor", cursor)])))
     };
     Ok(Page::new(&model.name, body).seen_by(&route.caller))
 }
 
-fn version_table(versions: &[Version], metrics: &[(String, Series)]) -> Markup {
-    let names: Vec<String> = metrics.iter().map(|(name, _)| format!(">{:.24}", printable(name))).collect();
-    let headings: Vec<&str> = ["Version", "Aliases and tags", ">Step"]
-        .into_iter()
-        .chain(names.iter().map(String::as_str))
-        .chain(["Dtypes", ">Stored", ">Saved", ">Published", ""])
-        .collect();
-    let rows = html! {
-        @for version in versions {
-            @let uploaded = version.summary.files.iter().map(|file| file.size).sum();
-            tr {
-                td.tight {
-                    a.strong href=(version_url(&version.at())) { "v" (version.version) } " " (parts::status(version.status))
-                }
-                td { div.badges.brief { (parts::aliases(&version.aliases)) (parts::tags(&version.tags)) } }
-                td.num { @if let Some(step) = version.step { (step) } }
-                @for (name, series) in metrics {
-                    td.num.best[series.best.is_some_and(|best| best.version == version.version)] {
-                        (number(version.metrics.get(name).copied()))
-                    }
-                }
-                td.tight { @for dtype in version.summary.weights.dtypes.keys() { (dtype) " " } }
-                td.num { (bytes(version.stored_bytes)) }
-                td.num { (saving(uploaded, version.stored_bytes)) }
-                td.num { (time(version.created_at)) }
-                td.num { @if let Some(parent) = &version.parent {
-                    a href=(url("/diff", &[("from", parent), ("to", &version.at().to_string())])) title={ "Compare with " (parent) } { "Diff" }
-                } }
+/// Those that are set, and those that have a gate.
+fn aliases(model: &Model, gates: &BTreeMap<AliasName, Gate>) -> Markup {
+    let names =
+        BTreeSet::from_iter(model.aliases.keys().map(String::as_str).chain(gates.keys().map(AliasName::as_str)));
+    html! {
+        @if !names.is_empty() {
+            p.row {
+                span.muted { "Move, roll back, or read the history of" }
+                @for alias in names { a.button href=(parts::alias_url(&model.name, alias)) { (alias) } }
             }
         }
-    };
-    table(&headings, rows)
+    }
+}
+
+fn restorable(versions: &[Version], may_restore: bool) -> Markup {
+    html! {
+        details #deleted .aside {
+            summary { "Deleted versions that can still be restored" }
+            @for version in versions {
+                form.row method="post" action={ (version_url(&version.at())) "/restore" } {
+                    span.strong { "v" (version.version) }
+                    @if let Some(at) = version.deleted_at { span.muted { "deleted " (time(at)) " UTC" } }
+                    @if may_restore { button { "Restore v" (version.version) } }
+                }
+            }
+            @if versions.len() as u64 == DELETED {
+                p.muted { code { "statehouse ls " (versions[0].model) " --deleted" } " lists them all." }
+            }
+        }
+    }
+}
+
+pub async fn restore(State(app): State<App>, route: Route) -> Answer<Redirect> {
+    let version = app.registry.models.restore_version(&route.at()?, route.actor()).await?;
+    Ok(Redirect::to(&version_url(&version.at())))
 }

@@ -1,13 +1,14 @@
 //! Small pieces of pages, and numbers for people.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use bytesize::ByteSize;
 use maud::{Markup, html};
 use serde_json::Value;
 
 use crate::analysis::printable;
-use crate::records::{ModelName, Status, Time, VersionRef};
+use crate::records::{ModelName, Status, Time, Version, VersionRef};
 use crate::tensor::Real;
 
 pub fn model_url(model: &ModelName) -> String {
@@ -16,6 +17,14 @@ pub fn model_url(model: &ModelName) -> String {
 
 pub fn version_url(at: &VersionRef) -> String {
     format!("{}/versions/{}", model_url(&at.model), at.reference)
+}
+
+pub fn alias_url(model: &ModelName, alias: impl Display) -> String {
+    format!("{}/aliases/{alias}", model_url(model))
+}
+
+pub fn diff_url(from: &str, to: &str) -> String {
+    url("/diff", &[("from", from), ("to", to)])
 }
 
 /// A URL with those of the parameters that have a value.
@@ -93,12 +102,17 @@ pub fn sentence(message: &str) -> Markup {
     }
 }
 
-pub fn status(status: Status) -> Markup {
-    html! { @if status != Status::Ready { span.badge.(status.name()) { (status.name()) } } }
+/// What is unusual about a version.
+pub fn state(version: &Version) -> Markup {
+    let status = version.status.name();
+    html! {
+        @if version.status != Status::Ready { span.badge.(status) { (status) } }
+        @if version.locked { span.badge { "locked" } }
+    }
 }
 
-pub fn aliases(names: &[String]) -> Markup {
-    html! { @for alias in names { span.badge.alias { (alias) } } }
+pub fn aliases(model: &ModelName, names: &[String]) -> Markup {
+    html! { @for alias in names { a.badge.alias href=(alias_url(model, alias)) { (alias) } } }
 }
 
 pub fn tags(tags: &BTreeMap<String, String>) -> Markup {
@@ -109,18 +123,19 @@ pub fn tiles(tiles: &[(&str, String)]) -> Markup {
     html! { dl.tiles { @for (label, value) in tiles { div { dt { (label) } dd { (value) } } } } }
 }
 
-/// A table that scrolls by itself on a narrow screen. A heading that starts with `>` is over numbers.
+/// A heading that starts with `>` is over numbers.
 pub fn table(headings: &[&str], rows: Markup) -> Markup {
-    html! {
-        div.card.scroll tabindex="0" {
-            table {
-                thead { tr { @for heading in headings {
-                    @match heading.strip_prefix('>') { Some(heading) => { th.num { (heading) } } None => { th { (heading) } } }
-                } } }
-                tbody { (rows) }
-            }
+    let headings = html! {
+        @for heading in headings {
+            @match heading.strip_prefix('>') { Some(heading) => { th.num { (heading) } } None => { th { (heading) } } }
         }
-    }
+    };
+    table_under(headings, rows)
+}
+
+/// A table that scrolls by itself on a narrow screen.
+pub fn table_under(headings: Markup, rows: Markup) -> Markup {
+    html! { div.card.scroll tabindex="0" { table { thead { tr { (headings) } } tbody { (rows) } } } }
 }
 
 /// Links to the first and the next page, if there are others. `to` makes a URL of a cursor.

@@ -1,20 +1,19 @@
-//! Signing in. The browser keeps a token in a cookie that scripts cannot read, and that the guard takes for reads alone.
+//! Signing in. The browser keeps a token in a cookie that scripts cannot read, and that the guard takes for reads,
+//! and for forms that come from our own pages.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::html;
 use serde::Deserialize;
 
+use super::form::Form;
 use super::frame::Page;
 use super::parts::sentence;
 use crate::server::api::extract::Origin;
 use crate::server::api::guard::{COOKIE, authenticate};
-use crate::server::api::query::RawQuery;
-use crate::server::api::{Answer, App, small_body};
-
-const MAX_FORM: u64 = 16 << 10;
+use crate::server::api::query::Query;
+use crate::server::api::{Answer, App};
 
 /// `next` is where to go afterwards.
 pub fn form(next: Option<&str>, refusal: Option<&str>) -> Page {
@@ -29,24 +28,33 @@ pub fn form(next: Option<&str>, refusal: Option<&str>) -> Page {
                 input #token type="password" name="token" autocomplete="current-password" required autofocus;
                 button.primary { "Sign in" }
             }
+            p.muted { "This signs in to these pages. To write through the API's page, give the token to its Authorize button too." }
         }
     };
     Page::new("Sign in", body)
 }
 
-pub async fn ask(State(app): State<App>) -> Response {
-    if app.admission.auth { form(None, None).into_response() } else { Redirect::to("/").into_response() }
+#[derive(Deserialize)]
+pub struct Wanted {
+    next: Option<String>,
+}
+
+pub async fn ask(State(app): State<App>, Query(Wanted { next }): Query<Wanted>) -> Response {
+    if app.admission.auth { form(next.as_deref(), None).into_response() } else { Redirect::to("/").into_response() }
 }
 
 #[derive(Deserialize)]
-struct Credentials {
+pub struct Credentials {
     token: String,
     next: Option<String>,
 }
 
-pub async fn login(State(app): State<App>, Origin(origin): Origin, body: Body) -> Answer<Response> {
-    let body = small_body(body, &app, MAX_FORM).await?;
-    let Credentials { token, next } = RawQuery::parse(&String::from_utf8_lossy(&body))?.rest()?;
+pub async fn login(
+    State(app): State<App>,
+    Origin(origin): Origin,
+    Form(credentials): Form<Credentials>,
+) -> Answer<Response> {
+    let Credentials { token, next } = credentials;
     let token = token.trim();
     let next = next.as_deref().filter(|next| is_local(next));
     match authenticate(&app, token).await {

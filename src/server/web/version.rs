@@ -5,12 +5,13 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 
 use super::frame::Page;
-use super::jobs::conversion;
-use super::parts::{self, bytes, count, name, plain, sentence, table, tiles, time, url, version_url};
+use super::jobs::{conversion, progress};
+use super::lineage::Lineage;
+use super::parts::{self, bytes, count, name, plain, sentence, table, tiles, time, version_url};
 use super::snippets;
 use super::tensors::{Listing, tensors};
 use crate::manifest::Manifest;
-use crate::records::{Job, Reference, Status, Version, VersionRef, quoted};
+use crate::records::{Job, Model, Reference, Status, Version, VersionRef, quoted};
 use crate::server::api::extract::{Origin, Route};
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
@@ -36,51 +37,78 @@ pub async fn version(
 ) -> Answer<Page> {
     let at = route.at()?;
     let version = app.registry.models.version(&at).await?;
-    let files = files(&version, &*app.registry.export.manifest(version.ids.source).await?);
+    let model = app.registry.models.model(&version.model).await?;
+    let lineage = Lineage::of(&app, &route.caller, &model, &version).await?;
+    let is_ready = version.status == Status::Ready;
+    // Before any manifest is held, since planning a download may wait for memory.
+    let loading = if is_ready {
+        snippets::loading(&app, &origin, &at, &version).await?
+    } else {
+        html! {}
+    };
+    let source = app.registry.export.manifest(version.ids.source).await?;
+    let files = files(&version, &source);
+    let about = about(&version, &source, &lineage);
+    drop(source);
     let weights = app.registry.export.manifest(version.ids.weights).await?;
     let jobs = jobs(&app, &version).await?;
     let summary = &version.summary;
-    let download = format!("/v1{}/download", version_url(&version.at()));
-    let is_ready = version.status == Status::Ready;
     let body = html! {
         div.heading {
             h1 { a href=(parts::model_url(&version.model)) { (version.model) } span.muted { " / " } "v" (version.version) }
-            div.badges { (parts::status(version.status)) (parts::aliases(&version.aliases)) (parts::tags(&version.tags)) }
-            @if let Some(parent) = &version.parent.clone().or(summary.sources().first().map(ToString::to_string)) {
-                a.button href=(url("/diff", &[("from", parent), ("to", &version.at().to_string())])) { "Compare with " (parent) }
-            }
+            div.badges { (parts::state(&version)) (parts::aliases(&model.name, &version.aliases)) (parts::tags(&version.tags)) }
         }
+        @if is_ready { div.row.actions { (lineage.comparisons()) (promotion(&model, &version)) } }
         @if let Some(text) = &version.description { p.description { (text) } }
         (tiles(&[
             ("Parameters", count(summary.weights.parameters)),
             ("Tensors", count(summary.weights.tensors)),
             ("Uploaded", bytes(summary.files.iter().map(|file| file.size).sum())),
-            ("Added to the store", bytes(version.stored_bytes)),
+            ("Stored", bytes(version.stored_bytes)),
         ]))
-        @if !is_ready && summary.derived.is_some() {
-            p.warning { "It has no weights until its job has succeeded." }
-        } @else if !is_ready {
-            p.warning { "Its cast has not succeeded, so only the original can be downloaded. The tensors below are the original's." }
-        }
+        (readiness(&version, jobs.first()))
         @for warning in &summary.warnings { p.warning { (sentence(&warning.message)) "." } }
-        @if is_ready {
-            div.heading {
-                h2 { "Load" }
-                p.row {
-                    span.muted { "Download" }
-                    @for format in ["safetensors", "pt", "npz"] { a.button href={ (download) "?format=" (format) } { (format) } }
-                }
-            }
-            (snippets::loading(&origin, app.admission.auth, &at, &version))
-        }
+        (loading)
         div.columns {
-            section { h2 { "About" } (about(&version)) }
+            section { h2 { "About" } (about) }
             section { (metrics(&version)) (files) }
         }
         @for job in &jobs { (conversion(job, summary)) }
         (tensors(&version_url(&at), &weights, listing)?)
     };
-    Ok(Page::new(version.at(), body).seen_by(&route.caller))
+    Ok(Page::new(version.at(), body).live(version.status == Status::Converting).seen_by(&route.caller))
+}
+
+/// It leads to the alias's page, which has the gate's verdict and makes the move.
+fn promotion(model: &Model, version: &Version) -> Markup {
+    html! {
+        form.row action={ (parts::model_url(&model.name)) "/aliases" } {
+            input type="hidden" name="version" value=(version.version);
+            input name="alias" list="aliases" placeholder="An alias, such as prod" aria-label="Alias" required;
+            datalist #aliases { @for alias in model.aliases.keys() { option value=(alias) {} } }
+            button { "Promote…" }
+        }
+    }
+}
+
+/// `job` is the one that makes its weights.
+fn readiness(version: &Version, job: Option<&Job>) -> Markup {
+    let is_derived = version.summary.derived.is_some();
+    html! {
+        @match version.status {
+            Status::Ready => {}
+            Status::Converting => div #progress .card.padded {
+                @if let Some(job) = job { (progress(job)) }
+                p.muted {
+                    "This page follows it. "
+                    @if is_derived { "The version has no weights until then." }
+                    @else { "Until then the original can be downloaded, and the tensors below are its own." }
+                }
+            },
+            Status::Failed if is_derived => p.warning { "Its job has failed, so it has no weights." },
+            Status::Failed => p.warning { "Its cast has failed, so only the original can be downloaded. The tensors below are the original's." },
+        }
+    }
 }
 
 /// The job that made its weights, and the newest of the others, with their reports.
@@ -94,7 +122,7 @@ async fn jobs(app: &App, version: &Version) -> Answer<Vec<Job>> {
     Ok(jobs)
 }
 
-fn about(version: &Version) -> Markup {
+fn about(version: &Version, source: &Manifest, lineage: &Lineage) -> Markup {
     let summary = &version.summary;
     let provenance = &version.summary.provenance;
     let ties = &summary.normalization.ties;
@@ -103,18 +131,15 @@ fn about(version: &Version) -> Markup {
         dl.card.facts {
             dt { "Published" } dd { (time(version.created_at)) " UTC" }
             @if let Some(step) = version.step { dt { "Step" } dd { (step) } }
-            @if let Some(parent) = version.parent.as_ref().and_then(|parent| parent.parse::<VersionRef>().ok()) {
-                dt { "Parent" } dd { a href=(version_url(&parent)) { (parent) } }
-            }
-            @if let Some(derived) = &summary.derived {
-                dt { "Made from" }
-                dd { @for source in &derived.sources { div { a href=(version_url(source)) { (source) } } } }
-            }
+            (lineage.facts())
             dt { "Format" } dd { (summary.format) @if let Some(framework) = &provenance.framework { ", " (framework) } }
             dt { "Dtypes" } dd.badges { @for (dtype, tensors) in &summary.weights.dtypes { span.badge { (dtype) " × " (tensors) } } }
             @if let Some(key) = &summary.weights.key { dt { "Weights from" } dd { (name(key)) } }
             @if !stripped.is_empty() {
-                dt { "Stripped" } dd { @for (segment, names) in stripped { div { (name(segment)) " from " (names) " names" } } }
+                dt { "Stripped" } dd { @for (segment, names) in stripped { div {
+                    (name(segment)) " from " (count(*names)) " names"
+                    @if let Some((old, new)) = source.renamed_by(segment) { ", as in " (name(&old)) " → " (name(new)) }
+                } } }
             }
             @if !ties.is_empty() {
                 dt { "Tied" }

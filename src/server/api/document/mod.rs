@@ -1,5 +1,8 @@
 //! Completes the OpenAPI document with what every route shares, so that no route can forget it.
 
+mod answers;
+pub mod swagger;
+
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
@@ -20,6 +23,7 @@ use super::problem::Problem;
         (name = "downloads", description = "Get weights and files back"),
         (name = "models"),
         (name = "aliases", description = "Promote versions, through gates"),
+        (name = "events", description = "A feed of changes, and webhooks"),
         (name = "analysis", description = "Diffs and metrics"),
         (name = "jobs", description = "Stored casts, and the workers that make them"),
         (name = "uploads", description = "Resumable uploads, by tus 1.0"),
@@ -51,12 +55,15 @@ fn path_parameter(path: &str, name: &str) -> Value {
 pub fn complete(api: &utoipa::openapi::OpenApi) -> Value {
     let mut document = json!(api);
     document["components"]["securitySchemes"] = json!({"token": {"type": "http", "scheme": "bearer", "description": "Needed when the server runs with `--auth`."}});
-    let problem = |description: &str| json!({"description": description, "content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}});
+    let request_id =
+        json!({"description": "The request's own, or else a new one. The log has it.", "schema": {"type": "string"}});
+    document["components"]["headers"] = json!({"RequestId": request_id});
     let mut paths = serde_json::Map::new();
     for (path, mut item) in document["paths"].as_object().cloned().unwrap_or_default() {
         let path = path.replace("{*", "{");
         let has_post = item.get("post").map(|post| post["operationId"].clone());
         for (method, operation) in item.as_object_mut().into_iter().flatten() {
+            answers::describe(method, &path, operation);
             if method == "put" && has_post.as_ref() == Some(&operation["operationId"]) {
                 operation["operationId"] =
                     json!(format!("{}_by_put", operation["operationId"].as_str().unwrap_or_default()));
@@ -69,19 +76,47 @@ pub fn complete(api: &utoipa::openapi::OpenApi) -> Value {
             let shared = names
                 .filter(|name| !own.iter().any(|parameter| parameter["name"] == *name && parameter["in"] == "path"));
             operation["parameters"] = shared.map(|name| path_parameter(&path, name)).chain(own.clone()).collect();
-            // Swagger UI offers the first type, and only a form sends the files' names.
-            if let Some(types) = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut)
-                && let Some(form) = types.shift_remove("multipart/form-data")
-            {
-                types.shift_insert(0, "multipart/form-data".into(), form);
+            // Swagger UI offers the first type. Bytes get a file picker there, and only a form sends the files' names.
+            if let Some(types) = operation.pointer_mut("/requestBody/content").and_then(Value::as_object_mut) {
+                for kind in ["application/octet-stream", "multipart/form-data"] {
+                    if let Some(content) = types.shift_remove(kind) {
+                        types.shift_insert(0, kind.into(), content);
+                    }
+                }
             }
-            operation["responses"]["4XX"] = problem("Refused. `code` and `detail` say why.");
-            operation["responses"]["5XX"] = problem("The server, its database or its store failed, or has no room.");
         }
         paths.insert(path, item);
     }
     document["paths"] = paths.into();
+    drop_null_defaults(&mut document["components"]["schemas"]);
+    open_flattened(&mut document["components"]["schemas"]);
     document
+}
+
+/// Generated clients send defaults, and in a body a null means something: it erases a field, or expects no version.
+fn drop_null_defaults(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(drop_null_defaults),
+        Value::Object(fields) => {
+            fields.retain(|name, value| name != "default" || !value.is_null());
+            fields.values_mut().for_each(drop_null_defaults);
+        }
+        _ => {}
+    }
+}
+
+/// An answer that adds fields to a request's schema cannot refer to it, since that one forbids other fields.
+fn open_flattened(schemas: &mut Value) {
+    let all = schemas.clone();
+    let wholes = schemas.as_object_mut().into_iter().flat_map(|schemas| schemas.values_mut());
+    for part in wholes.filter_map(|schema| schema.get_mut("allOf")?.as_array_mut()).flatten() {
+        let name = part["$ref"].as_str().and_then(|reference| reference.rsplit('/').next()).unwrap_or_default();
+        if let Some(mut closed) = all[name].as_object().cloned()
+            && closed.shift_remove("additionalProperties") == Some(json!(false))
+        {
+            *part = closed.into();
+        }
+    }
 }
 
 /// A query has no nulls, and Swagger UI would send a default as though the user had typed it.
@@ -96,6 +131,10 @@ fn tidy(parameter: &mut Value) {
     }
     if let Some(kind) = schema.get("type").and_then(Value::as_array).and_then(|kinds| kinds.first()) {
         schema["type"] = kind.clone();
+    }
+    // Or it would start each new item as `string`.
+    if schema["items"] == json!({"type": "string"}) {
+        schema["items"]["examples"] = json!([""]);
     }
     if let Some(schema) = schema.as_object_mut() {
         schema.shift_remove("default");
