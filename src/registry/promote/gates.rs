@@ -183,7 +183,7 @@ fn shape_changes(current: &Manifest, candidate: &Manifest) -> Option<String> {
     ];
     let changes: Vec<String> =
         changes.iter().filter(|(_, names)| !names.is_empty()).map(|(what, names)| format!("{what} {names}")).collect();
-    (!changes.is_empty()).then(|| format!("names and shapes differ from the holder's: {}", changes.join(", ")))
+    (!changes.is_empty()).then(|| format!("names and shapes differ from the current version's: {}", changes.join(", ")))
 }
 
 fn metric_fault(check: &MetricCheck, goal: Goal, value: Option<&Real>, before: Option<&Real>) -> Option<String> {
@@ -202,7 +202,10 @@ fn metric_fault(check: &MetricCheck, goal: Goal, value: Option<&Real>, before: O
     // Decimal values exactly a margin apart pass, although their binary difference may be a little over.
     let rounding = 4.0 * f64::EPSILON * value.0.abs().max(before.0.abs());
     (worse_by > margin + rounding).then(|| {
-        format!("metric `{name}` is {} against the holder's {}, beyond the margin of {margin}", value.0, before.0)
+        format!(
+            "metric `{name}` is {} against the current version's {}, beyond the margin of {margin}",
+            value.0, before.0
+        )
     })
 }
 

@@ -212,7 +212,7 @@ fn history(model: &ModelName, moves: &[AliasMove], links: &Links) -> Markup {
             tr {
                 td.tight { (version(entry.from)) " → " (version(entry.to)) }
                 td { (entry.cause.name()) }
-                td.brief { (printable(&entry.actor)) }
+                td { code { (printable(&entry.actor)) } }
                 td.tight { (time(entry.at)) }
                 td.wide.brief { @if let Some(reason) = &entry.override_reason { (printable(reason)) } }
             }

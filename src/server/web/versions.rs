@@ -117,8 +117,9 @@ impl Table<'_> {
             @for name in &self.columns {
                 (self.sorter(format!("metric.{name}"), self.metrics[*name].goal == Goal::Max, parts::name(name)))
             }
+            th { "Compare" }
             (self.sorter("step".into(), true, html! { "Step" }))
-            th { "Tags" } th { "Dtypes" } th.num { "Stored" } th.num { "Saved" } th.num { "Published" } th {}
+            th { "Tags" } th { "Dtypes" } th.num { "Stored" } th.num { "Saved" } th.num { "Published" }
         }
     }
 
@@ -134,18 +135,18 @@ impl Table<'_> {
                         (number(version.metrics.get(*name).copied()))
                     }
                 }
+                td.tight.actions {
+                    @if let Some(parent) = version.parent() && let Some(diff) = links.diff(&parent, &at) {
+                        a href=(diff) title={ "Compare with " (parent) } { "Diff" }
+                    }
+                    @if let Some(diff) = self.prod().and_then(|prod| links.diff(&prod, &at)) { a href=(diff) { "vs prod" } }
+                }
                 td.num { @if let Some(step) = version.step { (step) } }
                 td { div.badges.brief { (parts::tags(&version.tags)) } }
                 td.tight { @for dtype in version.summary.weights.dtypes.keys() { (dtype) " " } }
                 td.num { (bytes(version.stored_bytes)) }
                 td.num { (saving(uploaded, version.stored_bytes)) }
                 td.num { (time(version.created_at)) }
-                td.num.actions {
-                    @if let Some(parent) = version.parent() && let Some(diff) = links.diff(&parent, &at) {
-                        a href=(diff) title={ "Compare with " (parent) } { "Diff" }
-                    }
-                    @if let Some(diff) = self.prod().and_then(|prod| links.diff(&prod, &at)) { a href=(diff) { "vs prod" } }
-                }
             }
         }
     }
