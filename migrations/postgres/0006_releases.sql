@@ -22,14 +22,8 @@ SELECT DISTINCT id, json_array_elements_text(
     CAST(substring(summary FROM '"sources":(\["[A-Za-z0-9._/@",-]*"\]),"source_digests":') AS JSON))
 FROM versions;
 
--- Versions whose `stored_bytes` a deletion may have changed. Without a key, so that a note waits for no lock.
-CREATE TABLE unmeasured (
-    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    version_id BIGINT NOT NULL
-);
-INSERT INTO unmeasured (version_id)
-SELECT id FROM versions WHERE model_id IN (
-    SELECT id FROM models WHERE last_version > (SELECT COUNT(*) FROM versions WHERE model_id = models.id));
+-- A full scan measures each version's `stored_bytes`, which deletions have left too low.
+UPDATE instance SET scan_due = 1;
 
 -- An event gets its position in the feed only after it has been committed.
 CREATE TABLE events (

@@ -20,14 +20,8 @@ CREATE INDEX sources_source ON sources (source);
 INSERT INTO sources (version_id, source)
 SELECT DISTINCT v.id, s.value FROM versions v, json_each(v.summary, '$.derived.sources') s;
 
--- Versions whose `stored_bytes` a deletion may have changed. Without a key, so that a note waits for no lock.
-CREATE TABLE unmeasured (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    version_id INTEGER NOT NULL
-);
-INSERT INTO unmeasured (version_id)
-SELECT id FROM versions WHERE model_id IN (
-    SELECT id FROM models WHERE last_version > (SELECT COUNT(*) FROM versions WHERE model_id = models.id));
+-- A full scan measures each version's `stored_bytes`, which deletions have left too low.
+UPDATE instance SET scan_due = 1;
 
 -- An event gets its position in the feed only after it has been committed.
 CREATE TABLE events (

@@ -42,17 +42,10 @@ impl Conn {
     }
 
     pub async fn delete_versions(&mut self, versions: &[VersionId]) -> Result<()> {
-        let among = sql!("id IN").then(self.integers(json(&versions)));
-        self.delete_where(among).await
-    }
-
-    pub(super) async fn delete_where(&mut self, versions: Sql) -> Result<()> {
-        let live = sql!("deleted_at IS NULL AND").then(versions.clone());
-        let replays = sql!("DELETE FROM replays WHERE version_id IN (SELECT id FROM versions WHERE").then(live.clone());
-        self.run(replays.then(sql!(")"))).await?;
-        self.mark_versions(live.clone()).await?;
-        self.run(sql!("UPDATE versions SET deleted_at = ? WHERE", Time::now()).then(live)).await?;
-        self.note_heirs(versions).await
+        let among = self.integers(json(&versions));
+        self.run(sql!("DELETE FROM replays WHERE version_id IN").then(among.clone())).await?;
+        self.run(sql!("UPDATE versions SET deleted_at = ? WHERE id IN", Time::now()).then(among.clone())).await?;
+        self.mark_versions(sql!("id IN").then(among)).await
     }
 
     /// A version that can still be restored.
@@ -63,8 +56,6 @@ impl Conn {
     }
 
     pub async fn undelete(&mut self, version: VersionId) -> Result<()> {
-        self.note_heirs(sql!("id = ?", version)).await?;
-        self.note_unmeasured(version).await?;
         self.run(sql!("UPDATE versions SET deleted_at = NULL WHERE id = ?", version)).await?;
         self.mark_version(version).await
     }
@@ -79,7 +70,6 @@ impl Conn {
     }
 
     pub(super) async fn purge_where(&mut self, versions: Sql) -> Result<()> {
-        self.note_heirs(versions.clone()).await?;
         self.mark_purged(versions.clone()).await?;
         self.run(sql!("DELETE FROM versions WHERE").then(versions)).await.map(drop)
     }

@@ -7,7 +7,9 @@ use sqlx::FromRow;
 use super::columns::{from_row, json};
 use super::sql::{BATCH, sql};
 use super::{Conn, Result};
-use crate::records::{DraftKey, Filter, Model, ModelId, ModelName, ModelSettings, Sort, Time, Topic, Totals};
+use crate::records::{
+    DraftKey, Filter, Model, ModelId, ModelName, ModelSettings, Sort, Time, Topic, Totals, VersionId,
+};
 
 /// A model whose lock a transaction has, with that transaction's place in the model's order of requests.
 #[derive(Clone, Copy, FromRow)]
@@ -117,8 +119,8 @@ impl Conn {
         Ok(model)
     }
 
-    /// Its versions can be restored. Its settings, gates and history cannot.
-    pub async fn delete_model(&mut self, model: ModelId, actor: &str) -> Result<()> {
+    /// Returns its versions, which can be restored. Its settings, gates and history cannot.
+    pub async fn delete_model(&mut self, model: ModelId, actor: &str) -> Result<Vec<VersionId>> {
         let topics = "SELECT m.id, t.topic, m.ticket FROM models m, (
                 SELECT 'model' AS topic
                 UNION SELECT 'gate-' || alias FROM gates WHERE model_id = ?
@@ -126,7 +128,8 @@ impl Conn {
             WHERE m.id = ?";
         self.mark_unrecorded(sql!(topics, model, model, model)).await?;
         self.add_deletion_events(model, actor).await?;
-        self.delete_where(sql!("model_id = ?", model)).await?;
+        let versions = self.column(sql!("SELECT id FROM live_versions WHERE model_id = ?", model)).await?;
+        self.delete_versions(&versions).await?;
         let waiting = "DELETE FROM drafts WHERE key = ? AND model = (SELECT name FROM models WHERE id = ?)";
         self.run(sql!(waiting, &DraftKey::waiting(), model)).await?;
         for statement in [
@@ -137,7 +140,7 @@ impl Conn {
         ] {
             self.run(sql!(statement, model)).await?;
         }
-        Ok(())
+        Ok(versions)
     }
 
     pub async fn settings(&mut self, model: ModelId) -> Result<ModelSettings> {

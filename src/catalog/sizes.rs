@@ -1,85 +1,89 @@
-//! Keeps each version's `stored_bytes` true when others go.
+//! What a version takes in the store.
 //!
-//! A chunk counts for its owner: the oldest version that references it. A base that no version references counts for
-//! the owners of its deltas. A publish knows its own figure, so only the heirs of deleted versions are measured, and the
-//! cost of that follows what was deleted.
+//! A chunk counts for its owner: the oldest version that uses it. A base that no version uses counts for the owners of
+//! its deltas. Finding an owner reads all of a chunk's references, so these statements belong outside any transaction.
 
 use sqlx::FromRow;
 
+use super::columns::json;
 use super::sql::{Sql, sql};
-use super::{Conn, Reach, Result};
+use super::{Conn, Result};
 use crate::records::{ModelId, VersionId};
 
-/// The owner of each chunk in `touched`. With `CROSS JOIN`, SQLite keeps the order of the tables.
-const OWNERS: &str = "users (hash, id, created_at) AS (
-        SELECT t.hash, v.id, v.created_at FROM touched t CROSS JOIN refs r CROSS JOIN live_versions v
-            WHERE r.chunk = t.hash AND v.source_id = r.holder_id
-        UNION ALL SELECT t.hash, v.id, v.created_at
-            FROM touched t CROSS JOIN refs r CROSS JOIN casts c CROSS JOIN live_versions v
-            WHERE r.chunk = t.hash AND c.holder_id = r.holder_id AND v.id = c.version_id),
-    owners (hash, id) AS (
-        SELECT hash, id FROM (
-            SELECT hash, id, ROW_NUMBER() OVER (PARTITION BY hash ORDER BY created_at, id) AS place FROM users) ranked
-        WHERE place = 1)";
-
-/// The chunks of the versions that meet a condition, as a subquery.
-fn chunks_of(versions: Sql) -> Sql {
-    sql!("(SELECT DISTINCT chunk FROM refs WHERE holder_id IN (SELECT source_id FROM versions WHERE")
-        .then(versions.clone())
-        .then(sql!("UNION SELECT holder_id FROM casts JOIN versions ON id = version_id WHERE"))
-        .then(versions)
-        .then(sql!("))"))
+/// The versions that use the chunk `t.hash`, and meet a condition. With `CROSS JOIN`, SQLite keeps the tables' order.
+fn users(condition: Sql) -> Sql {
+    let as_source = "(SELECT v.id, v.created_at FROM refs r CROSS JOIN live_versions v
+        WHERE r.chunk = t.hash AND v.source_id = r.holder_id";
+    let as_cast = "UNION ALL SELECT v.id, v.created_at FROM refs r CROSS JOIN casts c CROSS JOIN live_versions v
+        WHERE r.chunk = t.hash AND c.holder_id = r.holder_id AND v.id = c.version_id";
+    sql!(as_source).then(condition.clone()).then(sql!(as_cast)).then(condition).then(sql!(")"))
 }
 
-/// The newest note on a version. Its model is absent if it has been purged.
-#[derive(FromRow)]
-pub struct Unmeasured {
-    note: i64,
-    version: VersionId,
-    pub model: Option<ModelId>,
+/// The chunks of the versions in `chosen`, but for those that have a user which meets a condition.
+fn chunks_without(user: Sql) -> Sql {
+    let select = "SELECT t.hash FROM (SELECT DISTINCT chunk AS hash FROM refs WHERE holder_id IN (
+            SELECT source_id FROM chosen UNION SELECT holder_id FROM casts WHERE version_id IN (SELECT id FROM chosen))) t
+        WHERE NOT EXISTS";
+    sql!(select).then(users(user))
 }
+
+/// A version with the `stored_bytes` that it has now.
+#[derive(Clone, Copy, FromRow)]
+pub struct StoredSize {
+    pub version: VersionId,
+    pub model: ModelId,
+    pub bytes: i64,
+}
+
+const STORED_SIZE: &str = "SELECT id AS version, model_id AS model, stored_bytes AS bytes FROM live_versions";
 
 impl Conn {
-    /// Notes the owners of these versions' chunks, and of the deltas on them.
-    pub(super) async fn note_heirs(&mut self, versions: Sql) -> Result<()> {
-        let touched = ", touched (hash) AS (SELECT hash FROM released
-            UNION SELECT d.hash FROM released CROSS JOIN chunks d WHERE d.base = released.hash),";
-        let insert = sql!("WITH released (hash) AS").then(chunks_of(versions)).then(sql!(touched)).then(sql!(OWNERS));
-        self.run(insert.then(sql!("INSERT INTO unmeasured (version_id) SELECT DISTINCT id FROM owners")))
-            .await
-            .map(drop)
+    fn choose(&self, versions: &[VersionId]) -> Sql {
+        sql!("WITH RECURSIVE chosen AS (SELECT id, created_at, source_id FROM versions WHERE id IN")
+            .then(self.integers(json(&versions)))
+            .then(sql!("),"))
     }
 
-    pub(super) async fn note_unmeasured(&mut self, version: VersionId) -> Result<()> {
-        self.run(sql!("INSERT INTO unmeasured (version_id) VALUES (?)", version)).await.map(drop)
+    /// The versions that have taken over the chunks of some deleted ones, or that own deltas on those.
+    pub async fn heirs(&mut self, deleted: &[VersionId]) -> Result<Vec<VersionId>> {
+        let touched = "), touched (hash) AS (SELECT hash FROM released
+                UNION SELECT d.hash FROM released CROSS JOIN chunks d WHERE d.base = released.hash)
+            SELECT DISTINCT (SELECT id FROM";
+        let select = self
+            .choose(deleted)
+            .then(sql!("released (hash) AS ("))
+            .then(chunks_without(sql!("AND v.created_at < (SELECT MIN(created_at) FROM chosen)")))
+            .then(sql!(touched))
+            .then(users(sql!("")))
+            .then(sql!("users ORDER BY created_at, id LIMIT 1) FROM touched t"));
+        Ok(self.column::<Option<VersionId>>(select).await?.into_iter().flatten().collect())
     }
 
-    pub async fn unmeasured(&mut self) -> Result<Vec<Unmeasured>> {
-        let select = "SELECT MAX(u.id) AS note, u.version_id AS version, v.model_id AS model
-            FROM unmeasured u LEFT JOIN versions v ON v.id = u.version_id GROUP BY u.version_id, v.model_id";
-        self.all(sql!(select)).await
+    /// Of some versions, or else of all.
+    pub async fn stored_sizes(&mut self, versions: Option<&[VersionId]>) -> Result<Vec<StoredSize>> {
+        let among = versions.map_or(sql!(""), |versions| sql!("WHERE id IN").then(self.integers(json(&versions))));
+        self.all(sql!(STORED_SIZE).then(among)).await
     }
 
-    /// Brings a version's figure up to date, in a transaction that has its model's lock.
-    pub async fn measure(&mut self, unmeasured: &Unmeasured) -> Result<()> {
-        let Unmeasured { note, version, .. } = *unmeasured;
-        let own = ", own (hash) AS (SELECT hash FROM owners WHERE id = ?
-            UNION SELECT c.base FROM own CROSS JOIN chunks c WHERE c.hash = own.hash AND c.base IS NOT NULL
-                AND NOT EXISTS (SELECT 1 FROM refs r WHERE r.chunk = c.base AND";
-        let sum = ")) SELECT CAST(COALESCE(SUM(c.stored_size), 0) AS BIGINT) FROM own CROSS JOIN chunks c
+    pub async fn measure(&mut self, version: VersionId) -> Result<i64> {
+        let bases = "UNION SELECT t.hash FROM own CROSS JOIN chunks d CROSS JOIN chunks t
+            WHERE d.hash = own.hash AND t.hash = d.base AND NOT EXISTS";
+        let sum = ") SELECT CAST(COALESCE(SUM(c.stored_size), 0) AS BIGINT) FROM own CROSS JOIN chunks c
             WHERE c.hash = own.hash AND c.pack NOT LIKE 'manifests/%'";
-        let select = sql!("WITH RECURSIVE touched (hash) AS")
-            .then(chunks_of(sql!("id = ?", version)))
-            .then(sql!(","))
-            .then(sql!(OWNERS))
-            .then(sql!(own, version))
-            .then(self.is_readable(&Reach::All))
+        let select = self
+            .choose(&[version])
+            .then(sql!("own (hash) AS ("))
+            .then(chunks_without(sql!("AND (v.created_at, v.id) < (SELECT created_at, id FROM chosen)")))
+            .then(sql!(bases))
+            .then(users(sql!("")))
             .then(sql!(sum));
-        let bytes: i64 = self.value(select).await?;
-        let update = "UPDATE versions SET stored_bytes = ? WHERE id = ? AND stored_bytes <> ? AND deleted_at IS NULL";
-        if self.run(sql!(update, bytes, version, bytes)).await? > 0 {
-            self.mark_version(version).await?;
-        }
-        self.run(sql!("DELETE FROM unmeasured WHERE version_id = ? AND id <= ?", version, note)).await.map(drop)
+        self.value(select).await
+    }
+
+    /// Unless a job has added to it since it was read.
+    pub async fn set_stored_size(&mut self, old: StoredSize, bytes: i64) -> Result<()> {
+        let update = "UPDATE versions SET stored_bytes = ? WHERE id = ? AND stored_bytes = ?";
+        self.run(sql!(update, bytes, old.version, old.bytes)).await?;
+        self.mark_version(old.version).await
     }
 }

@@ -38,7 +38,7 @@ impl Conn {
     }
 
     /// Whether the reference `r` is that of a version within reach, or of its cast.
-    pub(super) fn is_readable(&self, reach: &Reach) -> Sql {
+    fn is_readable(&self, reach: &Reach) -> Sql {
         let of_cast =
             ") OR EXISTS (SELECT 1 FROM casts JOIN live_versions v ON v.id = version_id WHERE holder_id = r.holder_id";
         sql!("(EXISTS (SELECT 1 FROM live_versions v WHERE v.source_id = r.holder_id")

@@ -1,12 +1,14 @@
 """The feed of events."""
 
 import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import requests
 from support.checkpoints import state
 from support.client import Client, ok, problem, version_path
 from support.operations import holder, mint, noise, packs, recover
+from support.recipes import blocks
 
 
 def move(server, model, version, alias="prod"):
@@ -158,3 +160,12 @@ def test_a_kill_parts_no_move_from_its_event_and_a_cursor_outlives_the_database(
     server = deployment.serve()
     ok(move(server, "a", 1, alias="after"))
     assert [event["data"]["alias"] for event in server.items("/v1/events", after=cursor)] == ["after"]
+
+
+def test_the_docs_follower_yields_moves_from_now_on(embedded, model):
+    embedded.publish(model, state(), alias="old")
+    exec(blocks("docs/events.md", "python")[0], names := {})
+    with ThreadPoolExecutor() as pool:
+        first, aliases = pool.submit(next, names["follow"](embedded.url, model)), itertools.count()
+        embedded.wait_until(lambda: ok(move(embedded, model, 1, f"new-{next(aliases)}")) and first.done(), "an event")
+    assert first.result()["data"]["alias"].startswith("new-")

@@ -159,3 +159,6 @@ def test_sizes_stay_true_when_what_was_shared_is_deleted(deployment):
     assert sizes()["m"] == pytest.approx(sum(packs(deployment).values()), rel=0.01)
     ok(server.delete("/v1/models/m"), 204)
     assert sizes() == {"copy": pytest.approx(2 * MIB, rel=0.01)}
+    deployment.sql("UPDATE versions SET stored_bytes = 0")
+    collect(server, sweep=True)
+    assert sizes() == {"copy": pytest.approx(2 * MIB, rel=0.01)}

@@ -1,12 +1,14 @@
 //! What an operator runs: retention and collection, checks, recovery, and totals.
 
 mod retention;
+mod sizes;
 
 use std::collections::BTreeSet;
 
 pub(super) use retention::expired_versions;
 use retention::rollback_targets_of;
 use serde_json::json;
+pub(super) use sizes::{measure, measure_heirs};
 
 use crate::catalog::{Catalog, RetentionCandidate};
 use crate::chunks::{Checked, ChunkStore, Collected, Collection, Recovered};
@@ -54,7 +56,7 @@ impl Maintain {
     pub async fn collect(&self, collection: &Collection, actor: &str) -> Result<Collected> {
         self.chunks.current_head().await?;
         let mut versions = Vec::new();
-        let mut doomed = Vec::new();
+        let mut deleted = Vec::new();
         let models = self.catalog.read().await?.models_with_retention().await?;
         for name in models {
             let expired = match self.apply_retention(&name, collection.dry_run, actor).await {
@@ -62,17 +64,30 @@ impl Maintain {
                 expired => expired?,
             };
             versions.extend(expired.iter().map(|version| format!("{name}@{}", version.number)));
-            if collection.dry_run && collection.grace.is_zero() {
-                doomed.extend(expired.iter().map(|version| version.id));
-            }
+            deleted.extend(expired.iter().map(|version| version.id));
         }
-        doomed.extend(self.purge(collection).await?);
-        let collected = self.chunks.collect(collection, &doomed).await?;
-        if !collection.dry_run {
-            measure(&self.catalog).await;
-            self.chunks.record_all().await?;
+        let needs_scan = collection.sweep || self.catalog.read().await?.instance().await?.scan_due;
+        // Without a grace period the clock has no say, since another replica's may be ahead.
+        let until = if collection.grace.is_zero() { Time(i64::MAX) } else { Time::now() - collection.grace };
+        let overdue = self.catalog.read().await?.deleted_versions(until).await?;
+        let mut purged = Vec::from_iter(overdue.iter().map(|version| version.id));
+        if collection.dry_run {
+            purged.extend(deleted.into_iter().filter(|_| collection.grace.is_zero()));
+            return Ok(Collected {
+                versions,
+                purged: purged.len() as u64,
+                ..self.chunks.collect(collection, &purged).await?
+            });
         }
-        Ok(Collected { versions, purged: doomed.len() as u64, ..collected })
+        let heirs = self.catalog.read().await?.heirs(&[&deleted[..], &purged].concat()).await?;
+        for model in BTreeSet::from_iter(overdue.iter().map(|version| version.model)) {
+            self.purge(model, until).await?;
+        }
+        let collected = self.chunks.collect(collection, &[]).await?;
+        // Only now, since their deltas may have been encoded again.
+        measure(&self.catalog, (!needs_scan).then_some(&heirs)).await?;
+        self.chunks.record_all().await?;
+        Ok(Collected { versions, purged: purged.len() as u64, ..collected })
     }
 
     async fn apply_retention(&self, name: &ModelName, dry_run: bool, actor: &str) -> Result<Vec<RetentionCandidate>> {
@@ -90,19 +105,11 @@ impl Maintain {
         Ok(expired)
     }
 
-    /// Returns the deleted versions whose grace period is over. A dry run leaves them.
-    async fn purge(&self, collection: &Collection) -> Result<Vec<VersionId>> {
-        // Without a grace period the clock has no say, since another replica's may be ahead.
-        let until = if collection.grace.is_zero() { Time(i64::MAX) } else { Time::now() - collection.grace };
-        let versions = self.catalog.read().await?.deleted_versions(until).await?;
-        let models: BTreeSet<ModelId> = versions.iter().map(|version| version.model).collect();
-        for model in models.into_iter().filter(|_| !collection.dry_run) {
-            let mut tx = self.catalog.begin().await?;
-            let (locked, _) = tx.lock_model_by_id(model).await?;
-            tx.purge_deleted(model, until).await?;
-            self.chunks.commit_durably(tx, locked).await?;
-        }
-        Ok(versions.iter().map(|version| version.id).collect())
+    async fn purge(&self, model: ModelId, deleted_until: Time) -> Result<()> {
+        let mut tx = self.catalog.begin().await?;
+        let (locked, _) = tx.lock_model_by_id(model).await?;
+        tx.purge_deleted(model, deleted_until).await?;
+        Ok(self.chunks.commit_durably(tx, locked).await?)
     }
 
     /// What the next collection would delete, if a model had this retention.
@@ -129,24 +136,5 @@ impl Maintain {
         let ids: Vec<VersionId> = expired.iter().map(|version| version.id).collect();
         let versions = expired.iter().map(|version| format!("{name}@{}", version.number)).collect();
         Ok(Deletion { versions, freed_bytes: self.chunks.freed_by(&ids).await?, warnings })
-    }
-}
-
-/// Brings the sizes of versions up to date after deletions. What fails now is left for the next time.
-pub async fn measure(catalog: &Catalog) {
-    let measure_all = async {
-        let versions = catalog.read().await?.unmeasured().await?;
-        for version in versions {
-            let mut tx = catalog.begin().await?;
-            if let Some(model) = version.model {
-                tx.lock_model_by_id(model).await?;
-            }
-            tx.measure(&version).await?;
-            tx.commit().await?;
-        }
-        Ok::<_, Error>(())
-    };
-    if let Err(error) = measure_all.await {
-        tracing::warn!(%error, "some versions' sizes are out of date");
     }
 }

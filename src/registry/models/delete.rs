@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{EditError, replacing};
 use crate::catalog::Conn;
 use crate::records::{Deletion, Model, ModelId, ModelName, Reference, Version, VersionId, VersionRef, Warning};
-use crate::registry::maintain::{expired_versions, measure};
+use crate::registry::maintain::{expired_versions, measure, measure_heirs};
 use crate::registry::{DeriveError, Error, LookupError, Models, PromoteError, Result, find_model, find_version, lock};
 
 /// A version, unless something keeps it.
@@ -43,8 +43,7 @@ impl Models {
         tx.delete_versions(&[version.ids.version]).await?;
         tx.audit(actor, "version.delete", Some(&at.model), json!({"version": version.version})).await?;
         self.chunks.commit_durably(tx, model).await?;
-        measure(&self.catalog).await;
-        Ok(())
+        measure_heirs(&self.catalog, &[version.ids.version]).await
     }
 
     pub async fn delete_model(&self, name: &ModelName, actor: &str) -> Result<()> {
@@ -52,11 +51,10 @@ impl Models {
         let (mut tx, model) = lock(&self.catalog, name).await?;
         let found = deletable_model(&mut tx, model.id, name).await?;
         let previous = json!({"settings": found.settings, "gates": tx.gates(model.id).await?});
-        tx.delete_model(model.id, actor).await?;
+        let versions = tx.delete_model(model.id, actor).await?;
         tx.audit(actor, "model.delete", Some(name), replacing(&json!({"versions": found.versions}), &previous)).await?;
         self.chunks.commit_durably(tx, model).await?;
-        measure(&self.catalog).await;
-        Ok(())
+        measure_heirs(&self.catalog, &versions).await
     }
 
     /// What deleting a version would do, or why it would be refused.
@@ -84,6 +82,10 @@ impl Models {
         };
         // A database that is behind cannot tell whether it has been purged.
         self.chunks.current_head().await?;
+        let mut conn = self.catalog.read().await?;
+        let deleted = conn.deleted_version(name, *number).await?;
+        let mut resized = conn.heirs(deleted.as_slice()).await?;
+        drop(conn);
         let mut tx = self.catalog.begin().await?;
         let model = tx.lock_or_create_model(name).await?;
         let Some(id) = tx.deleted_version(name, *number).await? else {
@@ -94,7 +96,8 @@ impl Models {
         let settings = tx.settings(model.id).await?;
         let expired = expired_versions(&mut tx, model.id, &settings).await?;
         self.chunks.commit_durably(tx, model).await?;
-        measure(&self.catalog).await;
+        resized.push(id);
+        measure(&self.catalog, Some(&resized)).await?;
         let mut version = self.version(at).await?;
         if expired.iter().any(|version| version.id == id) {
             let message =
