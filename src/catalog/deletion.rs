@@ -55,6 +55,13 @@ impl Conn {
         self.optional_value(sql!(select, model, number)).await
     }
 
+    /// A model that has such a version, even if it has been deleted itself.
+    pub async fn restorable_model(&mut self, name: &ModelName) -> Result<Option<ModelId>> {
+        let select = "SELECT id FROM models WHERE name = ?
+            AND EXISTS (SELECT 1 FROM versions WHERE model_id = models.id AND deleted_at IS NOT NULL)";
+        self.optional_value(sql!(select, name)).await
+    }
+
     pub async fn undelete(&mut self, version: VersionId) -> Result<()> {
         self.run(sql!("UPDATE versions SET deleted_at = NULL WHERE id = ?", version)).await?;
         self.mark_version(version).await

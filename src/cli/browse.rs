@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::flags::{Remote, labelled};
 use super::{describe, output};
-use crate::client::{add_labels, progress};
+use crate::client::{Failure, add_labels, progress};
 use crate::records::{Digest, Label, ModelName, VersionRef};
 use crate::server::api::{DiffFormat, DiffQuery};
 
@@ -18,7 +18,7 @@ pub struct Ls {
     #[arg(long, env = "STATEHOUSE_VERSIONS")]
     versions: bool,
     /// Only models whose name contains this, in any case
-    #[arg(long, env = "STATEHOUSE_SEARCH", conflicts_with = "model")]
+    #[arg(long, env = "STATEHOUSE_SEARCH", conflicts_with_all = ["model", "versions", "digest", "parent", "deleted"])]
     search: Option<String>,
     /// Only versions with this tag, or the models that have one. Repeats
     #[arg(long, env = "STATEHOUSE_TAG", value_name = "NAME=VALUE", value_parser = labelled::<String>)]
@@ -51,6 +51,11 @@ impl Ls {
             ("deleted", self.deleted.then(|| "true".into())),
         ];
         let lists_versions = self.versions || self.model.is_some() || filters.iter().any(|(_, value)| value.is_some());
+        if lists_versions && self.model.is_none() && self.sort.is_some() {
+            return Err(
+                Failure::usage("versions across models cannot be sorted; name a model, or leave --sort out").into()
+            );
+        }
         let mut url = match &self.model {
             Some(model) => client.url(&["models", model.as_str(), "versions"]),
             None => client.url(&[if lists_versions { "versions" } else { "models" }]),

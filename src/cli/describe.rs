@@ -77,10 +77,11 @@ pub fn models(models: Vec<Model>) -> String {
 /// With `across`, each is named with its model.
 pub fn versions(versions: Vec<Version>, across: bool) -> String {
     let rows = versions.into_iter().map(|version| {
-        let status = if version.deleted_at.is_some() { "deleted" } else { version.status.name() };
+        let status =
+            version.deleted_at.map_or(version.status.name().into(), |at| format!("deleted {:.16}Z", at.to_string()));
         vec![
             if across { Cell::name(version.at()) } else { Cell::count(version.version) },
-            Cell::word(if version.locked { format!("{status}, locked") } else { status.into() }),
+            Cell::word(if version.locked { format!("{status}, locked") } else { status }),
             minute(version.created_at),
             Cell::count(version.step),
             Cell::word(listed(version.summary.weights.dtypes.keys())),

@@ -85,7 +85,9 @@ impl Restore {
         let model = RemoteModel { client: &self.remote.client()?, name: &self.version.model };
         let url = model.url(&["versions", &self.version.reference.to_string(), "restore"]);
         let version: Version = model.change(Method::POST, &url, json!({})).await?;
-        output::warn(version.summary.warnings.iter().filter(|warning| warning.code == "expires"));
+        output::warn(
+            version.summary.warnings.iter().filter(|warning| matches!(&*warning.code, "expires" | "not_deleted")),
+        );
         Ok(output::either(as_json, &json!(version), &format!("restored {}", version.at()))?)
     }
 }
@@ -150,6 +152,9 @@ impl Rm {
 async fn preview(model: &RemoteModel<'_>, mut url: Url, what: &str, as_json: bool) -> Result<()> {
     url.set_query(Some("dry_run=true"));
     let deletion: Deletion = model.change(Method::DELETE, &url, json!({})).await?;
-    let text = format!("would delete {what}, and free {} after the grace period", ByteSize(deletion.freed_bytes));
+    let count =
+        if deletion.versions == [what] { String::new() } else { format!(" with {} versions", deletion.versions.len()) };
+    let text =
+        format!("would delete {what}{count}, and free {} after the grace period", ByteSize(deletion.freed_bytes));
     Ok(output::either(as_json, &json!(deletion), &text)?)
 }

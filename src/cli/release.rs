@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use reqwest::Method;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::flags::{Remote, labelled};
 use super::{describe, output};
-use crate::client::Failure;
 use crate::client::model::RemoteModel;
 use crate::records::{AliasMove, AliasName, Gate, Label, MetricCheck, ModelName, Verdict, VersionRef, Warning};
 use crate::registry::{self, Alias, PromoteError};
@@ -22,6 +21,23 @@ struct Moving {
     /// Move even past a failing gate, and record this reason
     #[arg(long = "override", env = "STATEHOUSE_OVERRIDE", value_name = "REASON")]
     override_reason: Option<String>,
+    /// Say what would happen, and move nothing
+    #[arg(long, env = "STATEHOUSE_DRY_RUN")]
+    dry_run: bool,
+}
+
+impl Moving {
+    fn body(&self) -> Value {
+        let mut body = json!({"override": self.override_reason});
+        if let Some(Expected(number)) = self.expect {
+            body["expect"] = json!(number);
+        }
+        // An older server refuses the field.
+        if self.dry_run {
+            body["dry_run"] = true.into();
+        }
+        body
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -62,9 +78,6 @@ pub struct Promote {
     alias: AliasName,
     #[command(flatten)]
     moving: Moving,
-    /// Only ask the gate, which the read scope may do
-    #[arg(long, env = "STATEHOUSE_DRY_RUN", conflicts_with_all = ["expect", "override_reason"])]
-    dry_run: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -74,22 +87,11 @@ impl Promote {
         let model = RemoteModel { client: &self.remote.client()?, name: &self.version.model };
         // By number, so that a repeated request means the same version.
         let version = model.version(&self.version.reference).await?.version;
-        if self.dry_run {
-            let mut url = model.url(&["aliases", self.alias.as_str(), "gate", "verdict"]);
-            url.query_pairs_mut().append_pair("version", &version.to_string());
-            let Verdict { alias, current, passes, checks, .. } = model.client.look_up(&url).await?;
-            if !passes {
-                return Err(registry::Error::from(PromoteError::Gate { alias, checks }).into());
-            }
-            return report_move(&Alias::new(model.name, alias, version), current, true, as_json);
-        }
         let from = model.alias(&self.alias).await?;
-        let mut body = json!({"version": version, "override": self.moving.override_reason});
-        if let Some(Expected(number)) = self.moving.expect {
-            body["expect"] = json!(number);
-        }
+        let mut body = self.moving.body();
+        body["version"] = version.into();
         let moved = model.change(Method::PUT, &model.url(&["aliases", self.alias.as_str()]), body).await?;
-        report_move(&moved, from, false, as_json)
+        report_move(&moved, from, self.moving.dry_run, as_json)
     }
 }
 
@@ -99,9 +101,6 @@ pub struct Rollback {
     alias: AliasName,
     #[command(flatten)]
     moving: Moving,
-    /// Only say where it would go
-    #[arg(long, env = "STATEHOUSE_DRY_RUN", conflicts_with_all = ["expect", "override_reason"])]
-    dry_run: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -112,13 +111,10 @@ impl Rollback {
         let url = model.url(&["aliases", self.alias.as_str(), "rollback"]);
         let from = model.alias(&self.alias).await?;
         // It always expects a version, so that a request which is sent again cannot go back twice.
-        let Expected(expect) = self.moving.expect.unwrap_or(Expected(from));
-        let body = json!({"expect": expect, "override": self.moving.override_reason, "ignore_metrics": true});
-        let moved = match self.dry_run {
-            true => model.client.look_up(&url).await?,
-            false => model.change(Method::POST, &url, body).await?,
-        };
-        report_move(&moved, from, self.dry_run, as_json)
+        let moving = Moving { expect: self.moving.expect.or(Some(Expected(from))), ..self.moving };
+        let mut body = moving.body();
+        body["ignore_metrics"] = true.into();
+        report_move(&model.change(Method::POST, &url, body).await?, from, moving.dry_run, as_json)
     }
 }
 
@@ -151,6 +147,9 @@ pub struct GateCommand {
     /// Remove the gate
     #[arg(long, env = "STATEHOUSE_GATE_REMOVE", conflicts_with = "Checks")]
     remove: bool,
+    /// Ask the gate about a version, as REF or MODEL@REF, which the read scope may do. Exits with 3 if it fails
+    #[arg(long, env = "STATEHOUSE_GATE_CHECK", value_name = "REF", conflicts_with_all = ["Checks", "remove"])]
+    check: Option<String>,
     #[command(flatten)]
     remote: Remote,
 }
@@ -207,31 +206,43 @@ impl Checks {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct GateAnswer {
-    #[serde(default)]
-    warnings: Vec<Warning>,
     #[serde(flatten)]
-    gate: Value,
+    gate: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<Warning>,
 }
 
 impl GateCommand {
     pub async fn run(self, as_json: bool) -> Result<()> {
-        let Self { model: name, alias, checks, remove, remote } = self;
+        let Self { model: name, alias, checks, remove, check, remote } = self;
         let model = RemoteModel { client: &remote.client()?, name: &name };
         let url = model.url(&["aliases", alias.as_str(), "gate"]);
-        if remove {
+        if let Some(version) = check {
+            return ask_gate(&model, &alias, &version, as_json).await;
+        } else if remove {
             model.delete(&url).await?;
             return Ok(output::either(as_json, &Value::Null, &format!("removed the gate of {name}@{alias}"))?);
         }
-        let answer: Value = match checks.gate() {
+        let answer: GateAnswer = match checks.gate() {
             Some(gate) => model.change(Method::PUT, &url, json!(gate)).await?,
             None => model.client.look_up(&url).await?,
         };
-        let unexpected = |error| -> Failure { model.client.unexpected(error) };
-        let GateAnswer { warnings, gate } = GateAnswer::deserialize(&answer).map_err(unexpected)?;
-        output::warn(&warnings);
-        let demands = Gate::deserialize(gate).map_err(unexpected)?.demands().join("\n  ");
-        Ok(output::either(as_json, &answer, &format!("a version takes {name}@{alias} only if:\n  {demands}"))?)
+        output::warn(&answer.warnings);
+        let gate = Gate::deserialize(&answer.gate).map_err(|error| model.client.unexpected(error))?;
+        let text = format!("a version takes {name}@{alias} only if:\n  {}", gate.demands().join("\n  "));
+        Ok(output::either(as_json, &json!(answer), &text)?)
     }
+}
+
+async fn ask_gate(model: &RemoteModel<'_>, alias: &AliasName, version: &str, as_json: bool) -> Result<()> {
+    let mut url = model.url(&["aliases", alias.as_str(), "gate", "verdict"]);
+    url.query_pairs_mut().append_pair("version", version);
+    let verdict: Verdict = model.client.look_up(&url).await?;
+    if !verdict.passes {
+        return Err(registry::Error::from(PromoteError::Gate { alias: verdict.alias, checks: verdict.checks }).into());
+    }
+    let passes = if verdict.gate.is_some() { "passes the gate of" } else { "has no gate to pass for" };
+    Ok(output::either(as_json, &json!(verdict), &format!("{} {passes} {alias}", verdict.version))?)
 }

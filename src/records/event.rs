@@ -31,7 +31,6 @@ impl EventType {
     /// The event that an action of the audit log is too, if it is one.
     pub fn of_action(action: &str) -> Option<Self> {
         Some(match action {
-            "version.update" => Self::VersionUpdated,
             "version.delete" => Self::VersionDeleted,
             "version.restore" => Self::VersionRestored,
             "alias.move" => Self::AliasMoved,

@@ -44,7 +44,7 @@ impl Warning {
             _ if known.contains(&name) => return None,
             _ if known.is_empty() => ", nor any other".into(),
             alike if alike.is_empty() => format!("; it has {}", quoted(known)),
-            alike => format!("; it has {}", quoted(alike)),
+            alike => format!("; the closest is {}", quoted(&alike[..1])),
         };
         Some(Self::new("unknown_metric", format!("`{owner}` has no metric `{name}`{others}")))
     }

@@ -8,6 +8,8 @@ use crate::records::{ModelId, ModelName, Reference, Version, VersionRef};
 pub enum LookupError {
     #[error("there is no model `{0}`; names are case-sensitive, and the first publish creates one")]
     NoModel(ModelName),
+    #[error("there is no model `{0}` any more; `statehouse ls {0} --deleted` lists the versions that can be restored")]
+    DeletedModel(ModelName),
     #[error("model `{}` has no version or alias `{}`", .0.model, .0.reference)]
     NoVersion(VersionRef),
     #[error("`{0}` has been deleted; until its grace period ends, `statehouse restore {0}` brings it back")]
@@ -21,7 +23,11 @@ pub enum LookupError {
 }
 
 pub async fn find_model(conn: &mut Conn, name: &ModelName) -> Result<ModelId> {
-    Ok(conn.model_id(name).await?.ok_or_else(|| LookupError::NoModel(name.clone()))?)
+    match conn.model_id(name).await? {
+        Some(id) => Ok(id),
+        None if conn.restorable_model(name).await?.is_some() => Err(LookupError::DeletedModel(name.clone()).into()),
+        None => Err(LookupError::NoModel(name.clone()).into()),
+    }
 }
 
 pub async fn find_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> {

@@ -42,8 +42,10 @@ def test_promote_goes_through_the_gate_and_rollback_does_not_stop_at_metrics(cli
     assert "not the expected" in cli("promote", f"{model}@2", "prod", "--expect", "none", code=3).stderr
     moved = parsed(cli("promote", f"{model}@2", "prod", "--expect", "1", "--json"))
     assert moved == {"model": model, "alias": "prod", "version": 2, "from": 1}
-    for flags in ([], ["--dry-run"]):
-        refusal = parsed(cli("promote", model, "prod", "--json", *flags, code=3))
+    assert cli("gate", model, "prod", "--check", "2").stdout == f"{model}@2 passes the gate of prod\n"
+    assert "would move" in cli("promote", model, "prod", "--dry-run", "--override", "why not").stdout
+    for command, *flags in (["promote"], ["promote", "--dry-run"], ["gate", "--check", "latest"]):
+        refusal = parsed(cli(command, model, "prod", "--json", *flags, code=3))
         assert (refusal["code"], refusal["checks"][0]["check"]) == ("gate_failed", "metric.top1")
 
     assert cli("rollback", model, "prod", "--dry-run").stdout == f"would move prod from {model}@2 to {model}@1\n"
@@ -81,7 +83,8 @@ def test_a_rollback_still_stops_at_other_checks_and_names_what_it_passes_over(cl
 
 def test_a_gate_says_when_a_name_looks_mistyped(cli, model):
     assert f"there was no model `{model}x`" in cli("gate", f"{model}x", "prod", "--finite").stderr
-    assert "no metric `topl`; it has `top1`" in cli("gate", model, "prod", "--metric", "topl").stderr
+    assert "no metric `topl`; the closest is `top1`" in cli("gate", model, "prod", "--metric", "topl").stderr
+    assert "no longer asks that metric `topl`" in cli("gate", model, "prod", "--finite").stderr
 
 
 def test_tag_lock_rm_and_restore(cli, server, model):
@@ -106,7 +109,8 @@ def test_tag_lock_rm_and_restore(cli, server, model):
     assert f"statehouse restore {model}@3" in cli("rm", f"{model}@3", code=4).stderr
     assert [version["version"] for version in parsed(cli("ls", model, "--deleted", "--json"))["items"]] == [3]
     cli("rm", model, "--all")
-    assert f"{model}@2 " in cli("ls", "--deleted").stdout
+    assert f"{model}@2 " in cli("ls", "--deleted").stdout and "--deleted" in cli("ls", model, code=4).stderr
+    assert len(parsed(cli("ls", model, "--deleted", "--json"))["items"]) == 3
     assert cli("restore", f"{model}@2").stdout == f"restored {model}@2\n"
     assert numbers(server, model) == [2]
     assert_same(server.weights(model), state(1))

@@ -31,7 +31,9 @@ def test_each_change_is_an_event_in_order_and_a_refusal_is_none(server, model):
     ok(server.put(f"/v1/models/{model}/aliases/prod/gate", json={"metrics": [{"name": "top1", "min": 0.5}]}))
     problem(server.upload(model, state(2), alias="prod"), 422)
     problem(move(server, model, 1), 422)
-    ok(server.patch(version_path(model, 1), json={"tags": {"seen": "yes"}}))
+    for _ in range(2):
+        ok(server.patch(version_path(model, 1), json={"tags": {"seen": "yes"}}))
+    ok(server.put(f"/v1/models/{model}/aliases/next", json={"version": 1, "dry_run": True}))
     ok(server.delete(version_path(model, 1)), 204)
     ok(server.post(f"{version_path(model, 1)}/restore"))
     ok(server.delete(f"/v1/models/{model}/aliases/prod"), 204)

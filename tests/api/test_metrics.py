@@ -227,7 +227,7 @@ def test_a_summary_of_a_mistyped_metric_says_so(embedded, model):
     embedded.publish(model, state(), **{"metric.val_loss": 0.5, "metric.top1": 0.9})
     for path in (f"/v1/models/{model}/metrics/summary", f"{version_path(model)}/metrics/summary"):
         [warning] = embedded.json(path, name="val_los")["warnings"]
-        assert warning["message"].endswith("has no metric `val_los`; it has `val_loss`")
+        assert warning["message"].endswith("has no metric `val_los`; the closest is `val_loss`")
         text = ok(embedded.get(path, name="val_los", format="text")).text
         assert warning["message"] in text and "has no metrics" not in text
         assert "warnings" not in embedded.json(path, name="top1")

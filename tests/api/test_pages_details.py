@@ -71,7 +71,7 @@ def test_metrics_are_chosen_and_sorted_and_the_first_is_in_view_on_a_phone(embed
     page.goto(f"{embedded.url}/models/{model}")
     page.get_by_text("Choose metrics").click()
     page.get_by_label("a", exact=True).uncheck()
-    page.get_by_label(long).check()
+    page.get_by_role("checkbox", name=long).check()
     page.get_by_role("button", name="Show").click()
     expect(page.locator("th code")).to_have_text(["b", "c", long])
     for order in (["v2", "v3", "v1"], ["v1", "v3", "v2"]):

@@ -74,7 +74,8 @@ def test_promote_override_roll_back_and_restore(embedded_deployment, page, auth,
     expect(page.locator("#rollback")).to_contain_text("v2 fails on its metrics, which do not stop a rollback")
 
     ok(admin.delete(version_path("m", 2)), 204)
-    page.reload()
+    click(page, "Roll back to v2")
+    expect(page.get_by_role("alert")).to_contain_text("now leads to version 1")
     expect(page.locator("#rollback .warning")).to_contain_text("m@2")
     click(page, "m", "link")
     page.get_by_text("Deleted versions").click()
@@ -92,6 +93,16 @@ def test_promote_override_roll_back_and_restore(embedded_deployment, page, auth,
     click(page, "Roll back to v1")
     expect(page.get_by_role("alert")).to_contain_text("is at version 4, not the expected version 2")
     assert admin.version("m", "prod")["version"] == 4
+
+    ok(admin.delete(f"/v1{PROD}"), 204)
+    ok(admin.delete("/v1/models/m"), 204)
+    assert page.goto(f"{url}/models/m").status == 404
+    page.get_by_text("Deleted versions").click()
+    click(page, "Restore v1")
+    page.get_by_label("Alias").fill("new")
+    click(page, "Promote…")
+    click(page, "Move new to v1")
+    expect(page.locator("#current")).to_have_text("is at v1")
 
 
 def test_forms_take_the_write_scope_and_come_only_from_our_pages(embedded_deployment, page):

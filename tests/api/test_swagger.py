@@ -35,10 +35,13 @@ def test_publish_with_the_file_picker_then_add_a_log_and_download(embedded, mode
     page.goto(f"{embedded.url}/docs")
 
     publish = try_out(page, "post", "/v1/models/{model}/versions")
-    parameter(publish, "model").fill(model)
-    parameter(publish, "dtype").select_option("fp16")
     picker = publish.locator("input[type=file]")
     assert picker.bounding_box()["y"] < parameter(publish, "model").bounding_box()["y"]
+    picker.set_input_files(tmp_path / "wrong.pt")
+    publish.get_by_role("button", name="Reset").click()
+    expect(picker).to_have_value("")
+    parameter(publish, "model").fill(model)
+    parameter(publish, "dtype").select_option("fp16")
     execute(publish, "400")
     expect(answer(publish)).to_contain_text("no file")
     expect(answer(publish)).not_to_contain_text(re.compile("Undocumented|curl"))
@@ -58,6 +61,10 @@ def test_publish_with_the_file_picker_then_add_a_log_and_download(embedded, mode
     log.locator("input[type=file]").set_input_files(tmp_path / "log.csv")
     execute(log, "200")
     assert embedded.version(model)["metrics"] == {"loss": 0.25}
+    log.get_by_label("Request content type").select_option("text/csv")
+    expect(log.locator("textarea")).to_have_value(re.compile("2,0.7"))
+    log.get_by_role("button", name="Execute").click()
+    embedded.wait_until(lambda: embedded.version(model)["metrics"] == {"loss": 0.7}, "the text that is shown")
 
     download = try_out(page, "get", "/v1/models/{model}/versions/{ref}/download")
     parameter(download, "model").fill(model)

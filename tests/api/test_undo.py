@@ -31,7 +31,8 @@ def test_a_version_comes_back_whole_after_a_collection_and_the_loss_of_the_datab
     problem(server.put("/v1/models/m/aliases/prod", json={"version": 1}), 404)
     assert (numbers(server, "m"), server.json("/v1/models/m")["versions"], server.items("/v1/jobs")) == ([2], 1, [])
     assert server.json("/v1/models/m/metrics/summary")["metrics"] == {} and server.json("/v1/stats")["versions"] == 1
-    assert ok(restore(server, "m", 1)).json() == before == ok(restore(server, "m", 1)).json()
+    assert ok(restore(server, "m", 1)).json() == before
+    assert warning_codes(ok(restore(server, "m", 1)).json()) == ["not_deleted"]
 
     delete(server, "m", 1)
     await_recorded(server)
@@ -88,7 +89,7 @@ def test_retention_is_previewed_and_can_keep_what_a_rollback_needs(server, model
     collect(server)
     assert numbers(server, model) == [1, 3, 5, 6]
     assert ok(server.post(f"{path}/aliases/prod/rollback")).json() == {"model": model, "alias": "prod", "version": 3}
-    further = server.json(f"{path}/aliases/prod/rollback")
+    further = ok(server.post(f"{path}/aliases/prod/rollback", json={"dry_run": True})).json()
     assert (further["version"], warning_codes(further)) == (1, ["skipped_deleted"])
     assert warning_codes(ok(restore(server, model, 2)).json()) == []
     assert warning_codes(ok(restore(server, model, 4)).json()) == ["expires"]

@@ -36,7 +36,7 @@ impl Ingest {
         summary.base = match find_revision(&mut self.catalog.read().await?, &at).await {
             Ok(version) if version.summary.is_adapter() => version.summary.base,
             Ok(version) => Some(version.at()),
-            Err(Error::Lookup(LookupError::NoModel(_))) => return Ok(()),
+            Err(Error::Lookup(LookupError::NoModel(_) | LookupError::DeletedModel(_))) => return Ok(()),
             Err(Error::Lookup(_)) => None,
             Err(error) => return Err(error),
         };

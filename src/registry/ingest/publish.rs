@@ -10,7 +10,7 @@ use super::{Draft, Ingest, IngestError, Publish};
 use crate::catalog::{Conn, Locked, NewVersion};
 use crate::chunks::{ChunkError, Lease};
 use crate::records::{Cause, Digest, EventType, ModelId, Mover, Reference, Status, Version, VersionId, VersionRef};
-use crate::registry::models::{Edited, edit};
+use crate::registry::models::edit;
 use crate::registry::promote::GateCheck;
 use crate::registry::{Result, Stopwatch};
 
@@ -199,13 +199,14 @@ impl Ingest {
             (Some(version), _) => version,
         };
         let mut detail = json!({"version": version.version});
-        let Edited { version, previous } = edit(&mut tx, version, &publish.patch()).await?;
-        if !created && !previous.is_empty() {
-            detail["previous"] = previous.into();
-            tx.add_event(EventType::VersionUpdated, &publish.model, Some(&publish.caller.name), &detail).await?;
-        } else if created && version.status == Status::Ready {
+        let edited = edit(&mut tx, version, &publish.patch()).await?;
+        if !created {
+            edited.announce(&mut tx, &publish.caller.name).await?;
+            detail["previous"] = json!(edited.previous);
+        } else if edited.version.status == Status::Ready {
             tx.add_event(EventType::VersionReady, &publish.model, Some(&publish.caller.name), &detail).await?;
         }
+        let version = edited.version;
         // Stale settings would replace those in the bucket.
         if !is_behind {
             adopt_goals(&mut tx, model.id, publish, &accepted.goals).await?;

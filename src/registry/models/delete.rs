@@ -89,7 +89,9 @@ impl Models {
         let mut tx = self.catalog.begin().await?;
         let model = tx.lock_or_create_model(name).await?;
         let Some(id) = tx.deleted_version(name, *number).await? else {
-            return Ok(tx.version(at).await?.ok_or_else(|| LookupError::NotRestorable(at.clone()))?);
+            let mut version = tx.version(at).await?.ok_or_else(|| LookupError::NotRestorable(at.clone()))?;
+            version.summary.warnings.push(Warning::new("not_deleted", format!("`{at}` was there already")));
+            return Ok(version);
         };
         tx.undelete(id).await?;
         tx.audit(actor, "version.restore", Some(name), json!({"version": number})).await?;

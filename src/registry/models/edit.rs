@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::metrics::refresh_last;
 use crate::catalog::Conn;
-use crate::records::{Goal, Label, Model, ModelName, Retention, Version, VersionRef, present};
+use crate::records::{EventType, Goal, Label, Model, ModelName, Retention, Version, VersionRef, present};
 use crate::registry::{Error, Models, Result, find_version, lock};
 use crate::tensor::Real;
 
@@ -82,6 +82,17 @@ pub struct Edited {
     pub previous: Map<String, Value>,
 }
 
+impl Edited {
+    /// Makes it an event, if anything has changed.
+    pub async fn announce(&self, tx: &mut Conn, actor: &str) -> Result<()> {
+        if !self.previous.is_empty() {
+            let data = json!({"version": self.version.version, "previous": self.previous});
+            tx.add_event(EventType::VersionUpdated, &self.version.model, Some(actor), &data).await?;
+        }
+        Ok(())
+    }
+}
+
 /// Edits a version, in a transaction that has its model's lock. One that stays locked takes no change.
 pub async fn edit(tx: &mut Conn, mut version: Version, patch: &VersionPatch) -> Result<Edited> {
     let id = version.ids.version;
@@ -132,7 +143,9 @@ impl Models {
     pub async fn patch_version(&self, at: &VersionRef, patch: VersionPatch, actor: &str) -> Result<Version> {
         let (mut tx, model) = lock(&self.catalog, &at.model).await?;
         let version = find_version(&mut tx, at).await?;
-        let Edited { version, previous } = edit(&mut tx, version, &patch).await?;
+        let edited = edit(&mut tx, version, &patch).await?;
+        edited.announce(&mut tx, actor).await?;
+        let Edited { version, previous } = edited;
         let mut detail = json!({"version": version.version, "tags": patch.tags, "metrics": patch.metrics});
         if let Some(description) = patch.description {
             detail["description"] = description.into();

@@ -5,7 +5,7 @@ mod edit;
 mod metrics;
 
 pub use edit::{EditError, ModelPatch, VersionPatch};
-pub(super) use edit::{Edited, edit, replacing};
+pub(super) use edit::{edit, replacing};
 pub use metrics::Imported;
 use serde_json::json;
 
@@ -107,7 +107,11 @@ impl Models {
             )));
         }
         let mut conn = self.catalog.read().await?;
-        let id = find_model(&mut conn, model).await?;
+        let restorable = if filter.deleted { conn.restorable_model(model).await? } else { None };
+        let id = match restorable {
+            Some(id) => id,
+            None => find_model(&mut conn, model).await?,
+        };
         Ok(conn.list_versions(id, filter, sort, cursor, limit).await?)
     }
 

@@ -55,6 +55,13 @@ impl Promote {
         pass(&check.alias, self.failed_checks(check, candidate).await?, reason).map(drop)
     }
 
+    pub(super) async fn pass_all_but_metrics(&self, tx: &mut Conn, alias: &AliasName, version: &Version) -> Result<()> {
+        let check = GateCheck::load(tx, version.ids.model, &version.model, alias).await?;
+        let mut failed = self.checks_failed_by(check.as_ref(), version).await?;
+        failed.retain(|check| !check.is_of_a_metric());
+        pass(alias, failed, None).map(drop)
+    }
+
     /// What an alias's gate would say of a version, which may be another model's.
     pub async fn verdict(&self, model: &ModelName, alias: &AliasName, at: &VersionRef) -> Result<Verdict> {
         let mut conn = self.catalog.read().await?;
@@ -136,6 +143,14 @@ impl Promote {
             let message =
                 format!("there was no model `{name}`, so it has been created, and its gate guards nothing yet");
             warnings.push(Warning::new("model_created", message));
+        }
+        let kept = gate.demands();
+        let dropped = Vec::from_iter(previous.iter().flat_map(Gate::demands).filter(|demand| !kept.contains(demand)));
+        if !dropped.is_empty() {
+            warnings.push(Warning::new(
+                "checks_dropped",
+                format!("the gate no longer asks that {}", dropped.join(", or that ")),
+            ));
         }
         let known = tx.metric_names(model.id).await?;
         for check in gate.metrics.iter().filter(|_| !known.is_empty()) {

@@ -19,10 +19,12 @@ use crate::registry::{Error, Result, find_model, find_version, lock};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromoteError {
-    #[error("an alias still points here: move or delete {} first", quoted(.0))]
+    #[error("an alias still points here, so it cannot be deleted: move or delete {} first", quoted(.0))]
     Aliased(Vec<String>),
     #[error("alias `{alias}` is at {found}, not the expected {expected}")]
     Moved { alias: AliasName, expected: String, found: String },
+    #[error("a rollback of `{alias}` now leads to version {found}, not the expected version {expected}")]
+    OtherTarget { alias: AliasName, expected: i64, found: i64 },
     #[error("alias `{alias}` has no earlier holder that still exists{}", if .deleted.is_empty() { String::new() } else { format!("; it had {}. {}", quoted(.deleted), rollback::RESTORE) })]
     NothingToRollBack { alias: AliasName, deleted: Vec<String> },
     #[error("the gate of `{alias}` refuses this version: {}. To move it anyway, give a reason in `override`", details(.checks))]
@@ -61,7 +63,11 @@ pub struct AliasRequest {
     #[serde(rename = "override")]
     pub override_reason: Option<String>,
     /// For a rollback: pass the gate's checks of metrics, which an earlier version often fails. Its others still apply.
-    pub ignore_metrics: Option<bool>,
+    pub ignore_metrics: bool,
+    /// For a rollback: go back only if that leads to this version.
+    pub expect_to: Option<i64>,
+    /// Give the answer or the refusal, and move nothing.
+    pub dry_run: bool,
 }
 
 fn details(checks: &[FailedCheck]) -> String {
@@ -148,30 +154,36 @@ impl Promote {
         }
         let mut warnings = Vec::new();
         let mut override_reason = request.override_reason;
-        let ignores_metrics = request.ignore_metrics == Some(true);
         let version = match (request.version, cause) {
             (Some(_), Cause::Rollback) => return Err(Error::Invalid("a rollback takes no `version`".into())),
             (None, Cause::Rollback) => {
                 let Previous { version, warning } = rollback::previous(&mut tx, model.id, name, alias).await?;
+                if let Some(expected) = request.expect_to.filter(|expected| *expected != version.version) {
+                    return Err(
+                        PromoteError::OtherTarget { alias: alias.clone(), expected, found: version.version }.into()
+                    );
+                }
+                if request.ignore_metrics && override_reason.is_none() {
+                    self.pass_all_but_metrics(&mut tx, alias, &version).await?;
+                    override_reason = Some("a rollback, whatever the metrics".into());
+                }
                 warnings.extend(warning);
                 version
             }
-            _ if ignores_metrics => return Err(Error::Invalid("only a rollback takes `ignore_metrics`".into())),
+            _ if request.ignore_metrics || request.expect_to.is_some() => {
+                return Err(Error::Invalid("only a rollback takes `ignore_metrics` and `expect_to`".into()));
+            }
             (Some(target), _) => find_version(&mut tx, &VersionRef::new(name, target.reference()?)).await?,
             (None, _) => return Err(Error::Invalid("the body needs a `version`, as in {\"version\": 3}".into())),
         };
-        if ignores_metrics && override_reason.is_none() {
-            let gate = GateCheck::load(&mut tx, model.id, name, alias).await?;
-            let mut failed = self.checks_failed_by(gate.as_ref(), &version).await?;
-            failed.retain(|check| !check.is_of_a_metric());
-            gates::pass(alias, failed, None)?;
-            override_reason = Some("a rollback, whatever the metrics".into());
-        }
         let mover = Mover { actor: actor.into(), ticket: model.ticket, override_reason };
         let overridden = self.promote(&mut tx, alias, &version, cause, &mover).await?;
-        self.chunks.commit(tx, model).await?;
+        if !request.dry_run {
+            self.chunks.commit(tx, model).await?;
+        }
         if !overridden.is_empty() {
-            warnings.push(Warning::new("gate_overridden", format!("it moved past its gate: {}", details(&overridden))));
+            warnings
+                .push(Warning::new("gate_overridden", format!("this goes past the gate: {}", details(&overridden))));
         }
         Ok(Alias { warnings, ..Alias::new(name, alias, version.version) })
     }

@@ -12,7 +12,7 @@ use super::paging::{Page, Paging};
 use super::problem::Answer;
 use super::query::{NoQuery, Query, RawQuery};
 use crate::records::{AliasMove, Cause, Gate, Reference, Scope, Verdict, VersionRef, Warning};
-use crate::registry::{Alias, AliasRequest, Error, LookupError, Previous};
+use crate::registry::{Alias, AliasRequest, Error, LookupError};
 
 /// List a model's aliases
 #[utoipa::path(get, path = "/v1/models/{model}/aliases", tag = "aliases", params(Paging),
@@ -50,15 +50,6 @@ pub async fn move_alias(
     Ok(Json(
         app.registry.promote.move_alias(&route.model()?, &route.alias()?, request, Cause::Move, route.actor()).await?,
     ))
-}
-
-/// Find where a rollback would take an alias
-#[utoipa::path(get, path = "/v1/models/{model}/aliases/{alias}/rollback", tag = "aliases",
-    responses((status = 200, description = "The alias as it would be.", body = Alias)))]
-pub async fn preview_rollback(State(app): State<App>, route: Route, _: NoQuery) -> Answer<Json<Alias>> {
-    let Previous { version, warning } = app.registry.promote.previous(&route.model()?, &route.alias()?).await?;
-    let warnings = Vec::from_iter(warning);
-    Ok(Json(Alias { warnings, ..Alias::new(&version.model, route.alias()?, version.version) }))
 }
 
 /// Undo an alias's last move
@@ -124,7 +115,7 @@ pub async fn get_gate(State(app): State<App>, route: Route, _: NoQuery) -> Answe
 pub struct SetGate {
     #[serde(flatten)]
     gate: Gate,
-    /// Present if the model did not exist, or has no metric of a name.
+    /// Present if the model did not exist, or has no metric of a name, or if checks have been replaced.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     warnings: Vec<Warning>,

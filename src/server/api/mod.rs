@@ -104,7 +104,7 @@ fn documented() -> OpenApiRouter<App> {
         .routes(routes!(aliases::list_aliases))
         .routes(routes!(aliases::get_alias, aliases::move_alias, aliases::delete_alias))
         .routes(routes!(aliases::alias_history))
-        .routes(routes!(aliases::preview_rollback, aliases::roll_back_alias))
+        .routes(routes!(aliases::roll_back_alias))
         .routes(routes!(aliases::get_gate, aliases::set_gate, aliases::delete_gate))
         .routes(routes!(aliases::gate_verdict))
         .routes(routes!(events::list_events))

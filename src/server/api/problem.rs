@@ -70,7 +70,7 @@ pub fn problem_of(error: &Error) -> Problem {
         Error::Invalid(_) => stated(400, "invalid_request"),
         Error::Access(AccessError::Unauthenticated(_)) => stated(401, "unauthenticated"),
         Error::Access(AccessError::Forbidden(_)) => stated(403, "forbidden"),
-        Error::Lookup(LookupError::NoModel(_)) => stated(404, "model_not_found"),
+        Error::Lookup(LookupError::NoModel(_) | LookupError::DeletedModel(_)) => stated(404, "model_not_found"),
         Error::Lookup(LookupError::NoVersion(_) | LookupError::Deleted(_)) => stated(404, "version_not_found"),
         Error::Lookup(LookupError::NotRestorable(_)) => stated(404, "not_restorable"),
         Error::Edit(EditError::Locked(_)) => stated(409, "locked"),
@@ -116,7 +116,7 @@ fn of_promote(error: &PromoteError) -> Problem {
     let stated = |status, code| Problem::new(status, code, error.to_string());
     match error {
         PromoteError::Aliased(_) => stated(409, "aliased"),
-        PromoteError::Moved { .. } => stated(409, "alias_conflict"),
+        PromoteError::Moved { .. } | PromoteError::OtherTarget { .. } => stated(409, "alias_conflict"),
         PromoteError::NothingToRollBack { .. } => stated(409, "nothing_to_roll_back"),
         PromoteError::Gate { checks, .. } => Problem { checks: checks.clone(), ..stated(422, "gate_failed") },
     }

@@ -1,6 +1,6 @@
 //! An alias: its gate and its history, and the forms that move it and roll it back.
 //!
-//! A form says where the alias was when its page was made, so nobody moves it on the strength of an old page.
+//! A form says where the alias was and where its button leads, so nobody moves it on the strength of an old page.
 
 use axum::extract::State;
 use axum::response::{IntoResponse, Redirect, Response};
@@ -46,6 +46,7 @@ pub struct Decision {
     /// A rollback has none.
     version: Option<i64>,
     expect: Option<i64>,
+    expect_to: Option<i64>,
     reason: Option<String>,
 }
 
@@ -57,7 +58,9 @@ pub async fn decide(State(app): State<App>, route: Route, Form(decision): Form<D
         version: decision.version.map(NumberOrText::Number),
         expect: Some(decision.expect),
         override_reason: decision.reason,
-        ignore_metrics: Some(cause == Cause::Rollback),
+        ignore_metrics: cause == Cause::Rollback,
+        expect_to: decision.expect_to,
+        dry_run: false,
     };
     match app.registry.promote.move_alias(&model, &alias, request, cause, route.actor()).await {
         Ok(_) => Ok(Redirect::to(&alias_url(&model, &alias)).into_response()),
@@ -76,7 +79,8 @@ struct Offer {
 }
 
 async fn offer_to_move(app: &App, model: &ModelName, alias: &AliasName, typed: &str) -> Answer<Offer> {
-    let at = VersionRef::new(model, typed.trim().parse().map_err(Problem::invalid)?);
+    let reference = typed.trim().trim_start_matches(&format!("{model}@"));
+    let at = VersionRef::new(model, reference.parse().map_err(Problem::invalid)?);
     Ok(Offer { verdict: app.registry.promote.verdict(model, alias, &at).await?, cause: Cause::Move, warning: None })
 }
 
@@ -193,7 +197,7 @@ fn decision(path: &str, offer: &Offer, links: &Links, may_move: bool) -> Markup 
             p.muted { "Your token can only read. " a href=(url("/login", &[("next", path)])) { "Use another token" } " to move it." }
         } @else if current_version.as_ref() != Some(version) {
             form.row method="post" action=(path) {
-                @if !is_rollback { input type="hidden" name="version" value=(number); }
+                input type="hidden" name=(if is_rollback { "expect_to" } else { "version" }) value=(number);
                 input type="hidden" name="expect" value=[current];
                 @if is_refused { input name="reason" placeholder="Why, for the history" aria-label="Reason to override the gate" required; }
                 button.primary { (action) @if is_refused { " anyway" } }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use axum::extract::State;
-use axum::response::Redirect;
+use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 
 use super::frame::Page;
@@ -12,6 +12,7 @@ use super::plot::plot;
 use super::snippets;
 use super::versions::{View, versions};
 use crate::records::{AliasName, Filter, Gate, Model, Scope, Sort, Version};
+use crate::registry::{Error, LookupError};
 use crate::server::api::extract::{Origin, Route};
 use crate::server::api::query::Query;
 use crate::server::api::{Answer, App};
@@ -24,9 +25,19 @@ pub async fn model(
     route: Route,
     Origin(origin): Origin,
     Query(view): Query<View>,
-) -> Answer<Page> {
+) -> Answer<Response> {
     let models = &app.registry.models;
-    let model = models.model(&route.model()?).await?;
+    let name = route.model()?;
+    let only_deleted = Filter { deleted: true, ..Filter::default() };
+    let deleted = models.versions(&name, &only_deleted, &Sort::newest(), None, DELETED).await?;
+    let may_restore = route.caller.require(Scope::Write).is_ok();
+    let model = match models.model(&name).await {
+        Err(error @ Error::Lookup(LookupError::DeletedModel(_))) => {
+            let body = html! { h1 { (name) } p { "This model has been deleted." } (restorable(&deleted, may_restore)) };
+            return Ok(Page::new(&name, body).seen_by(&route.caller).explaining(error.into()));
+        }
+        model => model?,
+    };
     let gates = app.registry.promote.gates(&model.name).await?;
     let metrics = models.model_metrics(&model.name, None).await?.metrics;
     let gated = gates.values().flat_map(|gate| &gate.metrics).map(|check| &check.name);
@@ -34,8 +45,6 @@ pub async fn model(
     let decisive: Vec<&str> =
         gated.chain(retained).chain(model.settings.goals.keys()).map(|name| name.as_str()).collect();
     let versions = versions(&app, &route.caller, &model, &metrics, &decisive, view).await?;
-    let only_deleted = Filter { deleted: true, ..Filter::default() };
-    let deleted = models.versions(&model.name, &only_deleted, &Sort::newest(), None, DELETED).await?;
     let mut plotted = Vec::from_iter(&metrics);
     plotted.sort_by_key(|(_, series)| std::cmp::Reverse(series.series.len()));
     let path = parts::model_url(&model.name);
@@ -56,14 +65,14 @@ pub async fn model(
             ("Versions", count(model.versions)),
             ("Uploaded", bytes(uploaded)),
             ("Stored", bytes(stored)),
-            ("Saved", match uploaded.checked_sub(stored) {
-                Some(spared) => format!("{} ({:.0}%)", bytes(spared), 100.0 * saved(uploaded, stored)),
+            ("Saved", match saved(uploaded, stored) {
+                Some(share) => format!("{} ({:.0}%)", bytes(uploaded - stored), 100.0 * share),
                 None => "none".into(),
             }),
         ]))
         (aliases(&model, &gates))
         (versions)
-        @if !deleted.is_empty() { (restorable(&deleted, route.caller.require(Scope::Write).is_ok())) }
+        @if !deleted.is_empty() { (restorable(&deleted, may_restore)) }
         details.aside { summary { "Publish another version" } (snippets::publish(&origin, app.admission.auth, &model.name.segment())) }
         @if !metrics.is_empty() {
             h2 { "Metrics" }
@@ -73,7 +82,7 @@ pub async fn model(
             }
         }
     };
-    Ok(Page::new(&model.name, body).seen_by(&route.caller))
+    Ok(Page::new(&model.name, body).seen_by(&route.caller).into_response())
 }
 
 /// Those that are set, and those that have a gate.

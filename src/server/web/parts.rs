@@ -65,14 +65,16 @@ pub fn time(at: Time) -> Markup {
     html! { time datetime=(text) title="UTC" { (format!("{text:.16}").replace('T', " ")) } }
 }
 
-/// The share of uploaded bytes that did not need storing. A stored cast can make it negative.
-pub fn saved(uploaded: u64, stored: u64) -> f64 {
-    if uploaded == 0 { 0.0 } else { 1.0 - stored as f64 / uploaded as f64 }
+/// The share of uploaded bytes that did not need storing. There is none where a job has made more than was uploaded.
+pub fn saved(uploaded: u64, stored: u64) -> Option<f64> {
+    (stored < uploaded).then(|| 1.0 - stored as f64 / uploaded as f64)
 }
 
 pub fn saving(uploaded: u64, stored: u64) -> Markup {
     let share = saved(uploaded, stored);
-    html! { span.saving { progress value=(format!("{:.3}", share.max(0.0))) {} span { (format!("{:.0}%", 100.0 * share)) } } }
+    html! { @if let Some(share) = share {
+        span.saving { progress value=(format!("{share:.3}")) {} span { (format!("{:.0}%", 100.0 * share)) } }
+    } }
 }
 
 /// A name that a user chose, with nothing in it that could hide or reorder the text around it. A line may

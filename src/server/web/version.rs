@@ -74,7 +74,7 @@ pub async fn version(
             section { (metrics(&version)) (files) }
         }
         @for job in &jobs { (conversion(job, summary)) }
-        (tensors(&version_url(&at), &weights, listing)?)
+        @if !weights.weights.entries.is_empty() { (tensors(&version_url(&at), &weights, listing)?) }
     };
     Ok(Page::new(version.at(), body).live(version.status == Status::Converting).seen_by(&route.caller))
 }
@@ -102,7 +102,7 @@ fn readiness(version: &Version, job: Option<&Job>) -> Markup {
                 p.muted {
                     "This page follows it. "
                     @if is_derived { "The version has no weights until then." }
-                    @else { "Until then the original can be downloaded, and the tensors below are its own." }
+                    @else { "Until then only the uploaded files can be downloaded, and the tensors below are theirs." }
                 }
             },
             Status::Failed if is_derived => p.warning { "Its job has failed, so it has no weights." },
@@ -152,7 +152,7 @@ fn about(version: &Version, source: &Manifest, lineage: &Lineage) -> Markup {
                 dt { "Other groups" }
                 dd { @for group in &provenance.groups { div { (name(&group.key)) ", " (count(group.tensors)) " tensors" } } }
             }
-            dt { "Digest" } dd { code { (summary.weights.digest) } }
+            @if version.status == Status::Ready { dt { "Digest" } dd { code { (summary.weights.digest) } } }
             @if !provenance.values.is_empty() {
                 dt { "Other values" }
                 dd { details open[provenance.values.len() < 4] {

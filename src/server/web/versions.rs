@@ -145,7 +145,7 @@ impl Table<'_> {
                 td { div.badges.brief { (parts::tags(&version.tags)) } }
                 td.tight { @for dtype in version.summary.weights.dtypes.keys() { (dtype) " " } }
                 td.num { (bytes(version.stored_bytes)) }
-                td.num { (saving(uploaded, version.stored_bytes)) }
+                td.num { @if version.summary.derived.is_none() { (saving(uploaded, version.stored_bytes)) } }
                 td.num { (time(version.created_at)) }
             }
         }

@@ -86,7 +86,6 @@ fn own_refusals(operation: &str) -> Vec<Refusals> {
         "get_alias" => vec![&[(404, "version_not_found")]],
         "move_alias" => vec![MOVES_AN_ALIAS, READS_THE_STORE],
         "roll_back_alias" => vec![MOVES_AN_ALIAS, READS_THE_STORE, &[(409, "nothing_to_roll_back")]],
-        "preview_rollback" => vec![&[(409, "nothing_to_roll_back")]],
         "gate_verdict" => vec![READS_THE_STORE, &[(404, "version_not_found"), (409, "not_ready")]],
         "cancel_job" => vec![&[(409, "job_ended")]],
         "create_upload" | "upload_offset" | "delete_upload" => vec![SPEAKS_TUS],

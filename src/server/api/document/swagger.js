@@ -8,7 +8,19 @@ const statehouse = ({ React }) => {
     return element("input", { type: "file", multiple: true, disabled, onChange: (event) => onChange([...event.target.files]) });
   };
 
+  // A file would otherwise outlive its picker, and be sent in place of what the form shows for the new type.
+  const setRequestContentType = (original, system) => (change) => {
+    const { value, pathMethod } = change;
+    const before = system.oas3Selectors.requestContentType(...pathMethod);
+    if (before && before !== value) {
+      system.oas3Actions.setRetainRequestBodyValueFlag({ value: false, pathMethod });
+      system.oas3Actions.setRequestBodyValue({ value: undefined, pathMethod });
+    }
+    return original(change);
+  };
+
   return {
+    statePlugins: { oas3: { wrapActions: { setRequestContentType } } },
     wrapComponents: {
       JsonSchema_array: (Original) => (props) =>
         element(props.schema.getIn(["items", "format"]) === "binary" ? Files : Original, props),
@@ -27,6 +39,15 @@ const statehouse = ({ React }) => {
     },
   };
 };
+
+// Reset forgets the files, but would leave their names in the picker. This sees the click before the button is gone.
+const clearPickers = ({ target }) => {
+  for (const picker of target.closest(".reset")?.closest(".opblock").querySelectorAll("input[type=file]") ?? []) {
+    picker.value = "";
+    setTimeout(() => picker.dispatchEvent(new Event("change", { bubbles: true })));
+  }
+};
+document.addEventListener("click", clearPickers, { capture: true });
 
 window.onload = () => {
   document.title = "API · Statehouse";
