@@ -52,9 +52,22 @@ statehouse_install_debian() {
     return 1
 }
 
+# Side by side, since they mostly wait for downloads. The last may ask for a password.
+statehouse_install() (
+    local part job jobs=() status=0
+    for part in servers python azurite; do
+        "statehouse_install_$part" &
+        jobs+=("$!")
+    done
+    statehouse_install_debian chromium pgbouncer || status=1
+    for job in "${jobs[@]}"; do
+        wait "$job" || status=1
+    done
+    return "$status"
+)
+
 export PATH="$PATH:/usr/sbin"
-statehouse_install_servers && statehouse_install_python && statehouse_install_azurite &&
-    statehouse_install_debian chromium pgbouncer || return
+statehouse_install || return
 
 export PATH="$statehouse_cache/venv/bin:$PATH"
 export LIBTORCH_USE_PYTORCH=1

@@ -15,9 +15,9 @@ use super::tls::{Attempts, is_tls_failure};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Set by statements, because a pooler refuses them at start-up. The locks of this crate assume read committed. And a
-/// process that vanishes inside a transaction would otherwise hold its model's lock until TCP gives up.
-const SETTINGS: &str =
-    "SET default_transaction_isolation = 'read committed'; SET idle_in_transaction_session_timeout = '20s'";
+/// process that vanishes inside a transaction would otherwise hold its model's lock until TCP gives up. The
+/// planner takes recursive statements for huge, and would spend far longer compiling one than running it.
+const SETTINGS: &str = "SET default_transaction_isolation = 'read committed'; SET idle_in_transaction_session_timeout = '20s'; SET jit = off";
 
 /// Readers and writers have separate pools, so a transaction can always wait for a read.
 #[derive(Clone)]

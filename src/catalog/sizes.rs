@@ -27,6 +27,13 @@ fn chunks_without(user: Sql) -> Sql {
     sql!(select).then(users(user))
 }
 
+/// The table `own`: those chunks, and then their bases but for those that have a user which meets another condition.
+fn own_chunks(user: Sql, user_of_base: Sql) -> Sql {
+    let bases = "UNION SELECT t.hash FROM own CROSS JOIN chunks d CROSS JOIN chunks t
+        WHERE d.hash = own.hash AND t.hash = d.base AND NOT EXISTS";
+    sql!("own (hash) AS (").then(chunks_without(user)).then(sql!(bases)).then(users(user_of_base)).then(sql!(")"))
+}
+
 /// A version with the `stored_bytes` that it has now.
 #[derive(Clone, Copy, FromRow)]
 pub struct StoredSize {
@@ -66,18 +73,22 @@ impl Conn {
     }
 
     pub async fn measure(&mut self, version: VersionId) -> Result<i64> {
-        let bases = "UNION SELECT t.hash FROM own CROSS JOIN chunks d CROSS JOIN chunks t
-            WHERE d.hash = own.hash AND t.hash = d.base AND NOT EXISTS";
-        let sum = ") SELECT CAST(COALESCE(SUM(c.stored_size), 0) AS BIGINT) FROM own CROSS JOIN chunks c
+        let is_older = sql!("AND (v.created_at, v.id) < (SELECT created_at, id FROM chosen)");
+        let sum = "SELECT CAST(COALESCE(SUM(c.stored_size), 0) AS BIGINT) FROM own CROSS JOIN chunks c
             WHERE c.hash = own.hash AND c.pack NOT LIKE 'manifests/%'";
-        let select = self
-            .choose(&[version])
-            .then(sql!("own (hash) AS ("))
-            .then(chunks_without(sql!("AND (v.created_at, v.id) < (SELECT created_at, id FROM chosen)")))
-            .then(sql!(bases))
-            .then(users(sql!("")))
-            .then(sql!(sum));
-        self.value(select).await
+        self.value(self.choose(&[version]).then(own_chunks(is_older, sql!(""))).then(sql!(sum))).await
+    }
+
+    /// The stored size of the chunks that no other version needs, even as a base.
+    pub async fn needed_only_by(&mut self, versions: &[VersionId]) -> Result<i64> {
+        let is_another = sql!("AND v.id NOT IN (SELECT id FROM chosen)");
+        let sum = ", outside (hash) AS (
+                SELECT d.hash FROM own CROSS JOIN chunks d WHERE d.base = own.hash EXCEPT SELECT hash FROM own),
+            held (hash) AS (SELECT hash FROM outside
+                UNION SELECT c.base FROM held CROSS JOIN chunks c WHERE c.hash = held.hash AND c.base IS NOT NULL)
+            SELECT CAST(COALESCE(SUM(c.stored_size), 0) AS BIGINT)
+            FROM (SELECT hash FROM own EXCEPT SELECT hash FROM held) freed CROSS JOIN chunks c WHERE c.hash = freed.hash";
+        self.value(self.choose(versions).then(own_chunks(is_another.clone(), is_another)).then(sql!(sum))).await
     }
 
     /// Unless a job has added to it since it was read.

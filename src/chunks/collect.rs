@@ -66,16 +66,6 @@ impl ChunkStore {
         Ok(done)
     }
 
-    /// The stored size of the chunks that only these versions need. It reads every row, twice.
-    pub async fn freed_by(&self, versions: &[VersionId]) -> Result<u64> {
-        let mut conn = self.catalog.read().await?;
-        let mut doomed = Vec::from_iter(conn.deleted_versions(Time(i64::MAX)).await?.iter().map(|version| version.id));
-        let anyway: u64 = conn.garbage(&doomed).await?.iter().map(|garbage| garbage.bytes).sum();
-        doomed.extend(versions);
-        let in_all: u64 = conn.garbage(&doomed).await?.iter().map(|garbage| garbage.bytes).sum();
-        Ok(in_all.saturating_sub(anyway))
-    }
-
     async fn estimate(&self, collection: &Collection, doomed: &[VersionId], done: &mut Collected) -> Result<()> {
         let mut conn = self.catalog.read().await?;
         done.count_deleted(&conn.expired_trash(Time::now() - collection.grace, i64::MAX).await?);

@@ -152,6 +152,7 @@ def test_sizes_stay_true_when_what_was_shared_is_deleted(deployment):
     assert freed("/v1/models/m") == pytest.approx(at_first["m"] - 2 * MIB, rel=0.01)
     delete(server, "m", 1)
     assert sizes()["m"] == server.version("m", 2)["stored_bytes"] == pytest.approx(at_first["m"] - MIB, rel=0.01)
+    assert freed(version_path("m", 2)) == pytest.approx(at_first["m"] - 3 * MIB, rel=0.01), "with the base of its delta"
     ok(restore(server, "m", 1))
     assert sizes() == at_first
 

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 pub(super) use retention::expired_versions;
 use retention::rollback_targets_of;
 use serde_json::json;
-pub(super) use sizes::{measure, measure_heirs};
+pub(super) use sizes::{freed_by, measure, measure_heirs};
 
 use crate::catalog::{Catalog, RetentionCandidate};
 use crate::chunks::{Checked, ChunkStore, Collected, Collection, Recovered};
@@ -135,6 +135,6 @@ impl Maintain {
         drop(conn);
         let ids: Vec<VersionId> = expired.iter().map(|version| version.id).collect();
         let versions = expired.iter().map(|version| format!("{name}@{}", version.number)).collect();
-        Ok(Deletion { versions, freed_bytes: self.chunks.freed_by(&ids).await?, warnings })
+        Ok(Deletion { versions, freed_bytes: freed_by(&self.catalog, &ids).await?, warnings })
     }
 }

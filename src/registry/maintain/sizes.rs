@@ -1,10 +1,10 @@
-//! Keeps `stored_bytes` true when versions go or come back.
+//! Keeps `stored_bytes` true when versions go or come back, and says what deleting some would free.
 //!
 //! A publish knows its own figure, so only the heirs of deleted versions are measured. A figure that a crash or a race
 //! leaves wrong is corrected by the next full scan.
 
 use crate::catalog::Catalog;
-use crate::records::VersionId;
+use crate::records::{Time, VersionId};
 use crate::registry::Result;
 
 /// Measures some versions, or else all.
@@ -25,4 +25,13 @@ pub async fn measure(catalog: &Catalog, versions: Option<&[VersionId]>) -> Resul
 pub async fn measure_heirs(catalog: &Catalog, deleted: &[VersionId]) -> Result<()> {
     let heirs = catalog.read().await?.heirs(deleted).await?;
     measure(catalog, Some(&heirs)).await
+}
+
+/// What deleting these versions would free, beyond what those that are deleted already will.
+pub async fn freed_by(catalog: &Catalog, versions: &[VersionId]) -> Result<u64> {
+    let mut conn = catalog.read().await?;
+    let deleted = Vec::from_iter(conn.deleted_versions(Time(i64::MAX)).await?.iter().map(|version| version.id));
+    let anyway = conn.needed_only_by(&deleted).await?;
+    let in_all = conn.needed_only_by(&[&deleted, versions].concat()).await?;
+    Ok((in_all - anyway).max(0) as u64)
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{EditError, replacing};
 use crate::catalog::Conn;
 use crate::records::{Deletion, Model, ModelId, ModelName, Reference, Version, VersionId, VersionRef, Warning};
-use crate::registry::maintain::{expired_versions, measure, measure_heirs};
+use crate::registry::maintain::{expired_versions, freed_by, measure, measure_heirs};
 use crate::registry::{DeriveError, Error, LookupError, Models, PromoteError, Result, find_model, find_version, lock};
 
 /// A version, unless something keeps it.
@@ -60,7 +60,7 @@ impl Models {
     /// What deleting a version would do, or why it would be refused.
     pub async fn preview_version_deletion(&self, at: &VersionRef) -> Result<Deletion> {
         let version = deletable_version(&mut self.catalog.read().await?, at).await?;
-        let freed_bytes = self.chunks.freed_by(&[version.ids.version]).await?;
+        let freed_bytes = freed_by(&self.catalog, &[version.ids.version]).await?;
         Ok(Deletion { versions: vec![version.at().to_string()], freed_bytes, warnings: Vec::new() })
     }
 
@@ -72,7 +72,7 @@ impl Models {
         drop(conn);
         let ids: Vec<VersionId> = all.iter().map(|version| version.id).collect();
         let versions = all.iter().map(|version| format!("{name}@{}", version.number)).collect();
-        Ok(Deletion { versions, freed_bytes: self.chunks.freed_by(&ids).await?, warnings: Vec::new() })
+        Ok(Deletion { versions, freed_bytes: freed_by(&self.catalog, &ids).await?, warnings: Vec::new() })
     }
 
     /// Brings back a deleted version, and its model if that was deleted too. One that is there already stays as it is.
