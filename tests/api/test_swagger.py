@@ -49,10 +49,7 @@ def test_publish_with_the_file_picker_then_add_a_log_and_download(embedded, mode
     picker.set_input_files([tmp_path / "epoch_12.pt", tmp_path / "config.json"])
     publish.locator('tr[data-param-name="alias"]').get_by_role("button", name="Add string item").click()
     expect(parameter(publish, "alias")).to_have_value("")
-    parameter(publish, "alias").press_sequentially("prod")
-    page.wait_for_function(
-        "ui.specSelectors.specJson && JSON.stringify(ui.getState().getIn(['spec', 'meta'])).includes('prod')"
-    )
+    parameter(publish, "alias").fill("prod")
     execute(publish, "201")
     assert sorted(file["name"] for file in embedded.version(model, "prod")["files"]) == ["config.json", "epoch_12.pt"]
 
