@@ -1,17 +1,29 @@
 """Starting, awaiting and stopping child processes."""
 
-import contextlib
+import itertools
+import random
 import signal
 import socket
 import subprocess
 import time
 
+# Below the kernel's own range, from which any connection could take a port before its server has started.
+PORTS = range(20000, 32768)
+# Each worker goes through them in an order of its own, which no test's seed changes.
+_candidates = itertools.cycle(random.Random().sample(PORTS, len(PORTS)))
+
+
+def is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
 
 def free_ports(count):
     """Distinct loopback ports that nothing listens on."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [s.getsockname()[1] for s in sockets]
+    return list(itertools.islice(filter(is_free, _candidates), count))
 
 
 def wait_until(probe, what, timeout=60):
