@@ -42,8 +42,6 @@ pub struct StoredSize {
     pub bytes: i64,
 }
 
-const STORED_SIZE: &str = "SELECT id AS version, model_id AS model, stored_bytes AS bytes FROM live_versions";
-
 impl Conn {
     fn choose(&self, versions: &[VersionId]) -> Sql {
         sql!("WITH RECURSIVE chosen AS (SELECT id, created_at, source_id FROM versions WHERE id IN")
@@ -69,7 +67,8 @@ impl Conn {
     /// Of some versions, or else of all.
     pub async fn stored_sizes(&mut self, versions: Option<&[VersionId]>) -> Result<Vec<StoredSize>> {
         let among = versions.map_or(sql!(""), |versions| sql!("WHERE id IN").then(self.integers(json(&versions))));
-        self.all(sql!(STORED_SIZE).then(among)).await
+        let select = "SELECT id AS version, model_id AS model, stored_bytes AS bytes FROM live_versions";
+        self.all(sql!(select).then(among)).await
     }
 
     pub async fn measure(&mut self, version: VersionId) -> Result<i64> {

@@ -116,13 +116,9 @@ impl LocalDerivation {
         output::warn(&warnings);
         let path = self.output.to_string_lossy();
         let tensors = converter.plan.names.len();
-        Ok(if as_json {
-            output::json(
-                &json!({"path": path, "size": size, "tensors": tensors, "warnings": warnings, "report": report}),
-            )
-        } else {
-            output::text(&format!("wrote {path}: {tensors} tensors, {}\n{}", ByteSize(size), describe::report(&report)))
-        }?)
+        let result = json!({"path": path, "size": size, "tensors": tensors, "warnings": warnings, "report": report});
+        let text = format!("wrote {path}: {tensors} tensors, {}\n{}", ByteSize(size), describe::report(&report));
+        Ok(output::either(as_json, &result, &text)?)
     }
 
     fn check_output(&self, format: Option<Format>) -> Result<()> {

@@ -119,14 +119,10 @@ impl Convert {
         let tensors = selected.contents.names.len();
         let warnings = [summary.warnings, selected.warnings].concat();
         output::warn(&warnings);
-        Ok(if as_json {
-            let path = path.to_string_lossy();
-            output::json(
-                &json!({"path": path, "format": format, "size": size, "tensors": tensors, "warnings": warnings}),
-            )
-        } else {
-            output::text(&format!("wrote {}: {format}, {tensors} tensors, {}", path.display(), ByteSize(size)))
-        }?)
+        let path = path.to_string_lossy();
+        let result = json!({"path": path, "format": format, "size": size, "tensors": tensors, "warnings": warnings});
+        let text = format!("wrote {path}: {format}, {tensors} tensors, {}", ByteSize(size));
+        Ok(output::either(as_json, &result, &text)?)
     }
 }
 

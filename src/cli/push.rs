@@ -121,7 +121,7 @@ impl Push {
         output::warn(&version.summary.warnings);
         answer["transferred_bytes"] = client.transferred().into();
         let line = format!("{}; {} transferred", describe::outcome(status, &version), ByteSize(client.transferred()));
-        Ok(if as_json { output::json(&answer) } else { output::text(&line) }?)
+        Ok(output::either(as_json, &answer, &line)?)
     }
 }
 

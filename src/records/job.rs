@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{HolderId, JobId, ModelName, Recipe, Reference, Report, Time, VersionRef};
+use super::{HolderId, JobId, ModelName, Recipe, Report, Time, VersionRef};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -69,7 +69,7 @@ pub struct TaskId {
 
 impl Job {
     pub fn at(&self) -> VersionRef {
-        VersionRef::new(&self.model, Reference::Number(self.version))
+        self.model.at(self.version)
     }
 }
 

@@ -107,6 +107,11 @@ impl ModelName {
         id.strip_prefix("_/").filter(|name| !name.contains('/')).unwrap_or(id).parse()
     }
 
+    /// Its version of this number.
+    pub fn at(&self, number: i64) -> VersionRef {
+        VersionRef::new(self, Reference::Number(number))
+    }
+
     /// With an owner, which some of the Hub's clients need.
     pub fn repository(&self) -> String {
         if self.owner().is_some() { self.0.clone() } else { format!("_/{self}") }

@@ -6,7 +6,7 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Digest, HolderId, Job, Label, ModelId, ModelName, Reference, Summary, Time, VersionId, VersionRef};
+use super::{Digest, HolderId, Job, Label, ModelId, ModelName, Summary, Time, VersionId, VersionRef};
 use crate::tensor::Real;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -83,7 +83,7 @@ pub struct VersionIds {
 
 impl Version {
     pub fn at(&self) -> VersionRef {
-        VersionRef::new(&self.model, Reference::Number(self.version))
+        self.model.at(self.version)
     }
 
     pub fn parent(&self) -> Option<VersionRef> {

@@ -1,5 +1,9 @@
 //! What users are told beside a result, and how names are quoted to them.
 
+use std::fmt::Display;
+
+use super::Label;
+
 /// Something that a user should know about a result that is still correct.
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
 pub struct Warning {
@@ -38,8 +42,13 @@ pub fn alike<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Vec<&
 
 impl Warning {
     /// That `owner` lacks a metric which was asked for, if it does.
-    pub fn unknown_metric<'a>(owner: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let known = Vec::from_iter(known);
+    pub fn unknown_metric<'a>(
+        owner: impl Display,
+        name: &Label,
+        known: impl IntoIterator<Item = &'a String>,
+    ) -> Option<Self> {
+        let name = name.as_str();
+        let known = Vec::from_iter(known.into_iter().map(String::as_str));
         let others = match alike(name, known.iter().copied()) {
             _ if known.contains(&name) => return None,
             _ if known.is_empty() => ", nor any other".into(),

@@ -17,7 +17,7 @@ mod tests;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use access::{Access, AccessError, Caller, CreatedToken, NewToken, Subject};
+pub use access::{Access, AccessError, Caller, CreatedToken, ModelGlobs, NewToken, Subject};
 use anyhow::Context;
 pub use derive::{Derive, DeriveError, Runner};
 pub use error::{Error, Result};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::chunks::Receiver;
 use crate::manifest::Download;
 use crate::memory::Use;
-use crate::records::{Digest, HolderId, Reference, Version, VersionRef};
+use crate::records::{Digest, HolderId, Version};
 use crate::registry::{Caller, Export, Prepared, Result};
 
 /// What a client says that it has. Nothing here is believed: it only chooses among what the client may read.
@@ -35,7 +35,7 @@ impl Export {
         let mut base = None;
         if !others.is_empty() {
             let mut conn = self.catalog.read().await?;
-            let stated = holding.version.map(|number| VersionRef::new(&version.model, Reference::Number(number)));
+            let stated = holding.version.map(|number| version.model.at(number));
             if stated.is_none() {
                 let reach = caller.models(&mut conn).await?;
                 base = conn.closest_holder(&others, &reach).await?;

@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 pub(super) use retention::expired_versions;
 use retention::rollback_targets_of;
 use serde_json::json;
-pub(super) use sizes::{freed_by, measure, measure_heirs};
+pub(super) use sizes::{deletion_of, freed_by, measure, measure_heirs};
 
 use crate::catalog::{Catalog, RetentionCandidate};
 use crate::chunks::{Checked, ChunkStore, Collected, Collection, Recovered};
-use crate::records::{Deletion, ModelId, ModelName, ModelSettings, Retention, Time, Totals, VersionId, Warning};
+use crate::records::{Deletion, ModelId, ModelName, ModelSettings, Retention, Time, Totals, Warning};
 use crate::registry::{Error, LookupError, Result, find_model, lock};
 
 /// Keeps the store whole, and no larger than it need be.
@@ -120,7 +120,7 @@ impl Maintain {
         let mut warnings = Vec::new();
         if let Some(metric) = &retention.metric {
             let known = conn.metric_names(model).await?;
-            warnings.extend(Warning::unknown_metric(name.as_str(), metric.as_str(), known.iter().map(String::as_str)));
+            warnings.extend(Warning::unknown_metric(name, metric, &known));
         }
         let settings = ModelSettings { retention: Some(retention), ..conn.settings(model).await? };
         let expired = expired_versions(&mut conn, model, &settings).await?;
@@ -133,8 +133,6 @@ impl Maintain {
             }
         }
         drop(conn);
-        let ids: Vec<VersionId> = expired.iter().map(|version| version.id).collect();
-        let versions = expired.iter().map(|version| format!("{name}@{}", version.number)).collect();
-        Ok(Deletion { versions, freed_bytes: freed_by(&self.catalog, &ids).await?, warnings })
+        Ok(Deletion { warnings, ..deletion_of(&self.catalog, name, &expired).await? })
     }
 }

@@ -3,8 +3,8 @@
 //! A publish knows its own figure, so only the heirs of deleted versions are measured. A figure that a crash or a race
 //! leaves wrong is corrected by the next full scan.
 
-use crate::catalog::Catalog;
-use crate::records::{Time, VersionId};
+use crate::catalog::{Catalog, RetentionCandidate};
+use crate::records::{Deletion, ModelName, Time, VersionId};
 use crate::registry::Result;
 
 /// Measures some versions, or else all.
@@ -34,4 +34,11 @@ pub async fn freed_by(catalog: &Catalog, versions: &[VersionId]) -> Result<u64> 
     let anyway = conn.needed_only_by(&deleted).await?;
     let in_all = conn.needed_only_by(&[&deleted, versions].concat()).await?;
     Ok((in_all - anyway).max(0) as u64)
+}
+
+/// What deleting these versions of a model would come to.
+pub async fn deletion_of(catalog: &Catalog, model: &ModelName, versions: &[RetentionCandidate]) -> Result<Deletion> {
+    let ids = Vec::from_iter(versions.iter().map(|version| version.id));
+    let versions = versions.iter().map(|version| model.at(version.number).to_string()).collect();
+    Ok(Deletion { versions, freed_bytes: freed_by(catalog, &ids).await?, warnings: Vec::new() })
 }

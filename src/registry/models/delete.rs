@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::{EditError, replacing};
 use crate::catalog::Conn;
-use crate::records::{Deletion, Model, ModelId, ModelName, Reference, Version, VersionId, VersionRef, Warning};
-use crate::registry::maintain::{expired_versions, freed_by, measure, measure_heirs};
+use crate::records::{Deletion, Model, ModelId, ModelName, Reference, Version, VersionRef, Warning};
+use crate::registry::maintain::{deletion_of, expired_versions, freed_by, measure, measure_heirs};
 use crate::registry::{DeriveError, Error, LookupError, Models, PromoteError, Result, find_model, find_version, lock};
 
 /// A version, unless something keeps it.
@@ -25,7 +25,7 @@ async fn deletable_version(conn: &mut Conn, at: &VersionRef) -> Result<Version> 
 async fn deletable_model(conn: &mut Conn, id: ModelId, name: &ModelName) -> Result<Model> {
     let model = conn.models(&[id]).await?.pop().ok_or_else(|| LookupError::NoModel(name.clone()))?;
     if let Some(number) = conn.locked_version(id).await? {
-        return Err(EditError::Locked(VersionRef::new(name, Reference::Number(number))).into());
+        return Err(EditError::Locked(name.at(number)).into());
     } else if !model.aliases.is_empty() {
         return Err(PromoteError::Aliased(model.aliases.into_keys().collect()).into());
     } else if let Some(job) = conn.job_needing(name, None).await? {
@@ -70,9 +70,7 @@ impl Models {
         deletable_model(&mut conn, id, name).await?;
         let all = conn.retention_candidates(id).await?;
         drop(conn);
-        let ids: Vec<VersionId> = all.iter().map(|version| version.id).collect();
-        let versions = all.iter().map(|version| format!("{name}@{}", version.number)).collect();
-        Ok(Deletion { versions, freed_bytes: freed_by(&self.catalog, &ids).await?, warnings: Vec::new() })
+        deletion_of(&self.catalog, name, &all).await
     }
 
     /// Brings back a deleted version, and its model if that was deleted too. One that is there already stays as it is.

@@ -118,9 +118,7 @@ impl Models {
                 });
             }
         }
-        let owner = version.at().to_string();
-        let unknown =
-            only.and_then(|only| Warning::unknown_metric(&owner, only.as_str(), meters.keys().map(String::as_str)));
+        let unknown = only.and_then(|only| Warning::unknown_metric(version.at(), only, meters.keys()));
         meters.retain(|name, _| only.is_none_or(|only| only.as_str() == name));
         let manifest = self.chunks.admit_manifest(version.ids.weights, None).await?;
         Ok(VersionMetrics {
@@ -154,7 +152,7 @@ impl Models {
         let mut warnings = Vec::new();
         if let Some(only) = only.filter(|_| metrics.is_empty()) {
             let known = conn.metric_names(id).await?;
-            warnings.extend(Warning::unknown_metric(model.as_str(), only.as_str(), known.iter().map(String::as_str)));
+            warnings.extend(Warning::unknown_metric(model, only, &known));
         }
         Ok(ModelMetrics { model: model.clone(), metrics, warnings })
     }

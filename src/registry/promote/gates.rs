@@ -154,11 +154,7 @@ impl Promote {
         }
         let known = tx.metric_names(model.id).await?;
         for check in gate.metrics.iter().filter(|_| !known.is_empty()) {
-            warnings.extend(Warning::unknown_metric(
-                name.as_str(),
-                check.name.as_str(),
-                known.iter().map(String::as_str),
-            ));
+            warnings.extend(Warning::unknown_metric(name, &check.name, &known));
         }
         self.chunks.commit(tx, model).await?;
         Ok(warnings)

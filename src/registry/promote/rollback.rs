@@ -3,9 +3,7 @@
 use indexmap::IndexSet;
 
 use crate::catalog::Conn;
-use crate::records::{
-    AliasMove, AliasName, Cause, ModelId, ModelName, Reference, Version, VersionRef, Warning, quoted,
-};
+use crate::records::{AliasMove, AliasName, Cause, ModelId, ModelName, Version, Warning, quoted};
 use crate::registry::{Promote, PromoteError, Result, find_model};
 
 pub struct Previous {
@@ -38,7 +36,7 @@ pub async fn earlier_versions(conn: &mut Conn, model: ModelId, alias: &AliasName
 pub async fn previous(conn: &mut Conn, id: ModelId, model: &ModelName, alias: &AliasName) -> Result<Previous> {
     let mut deleted = Vec::new();
     for number in earlier_versions(conn, id, alias).await? {
-        let at = VersionRef::new(model, Reference::Number(number));
+        let at = model.at(number);
         let Some(version) = conn.version(&at).await? else {
             deleted.push(at.to_string());
             continue;

@@ -7,6 +7,7 @@ mod rules;
 mod signatures;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::Path;
 use std::time::Duration;
 
@@ -66,8 +67,11 @@ impl Issuers {
         signatures::install();
         let mut issuers = BTreeMap::new();
         for rule in rules::read(file).with_context(|| format!("cannot use --oidc {}", file.display()))? {
-            let keys = Keys::new(&rule.issuer)?;
-            issuers.entry(rule.issuer.clone()).or_insert(Issuer { keys, rules: Vec::new() }).rules.push(rule);
+            let issuer = match issuers.entry(rule.issuer.clone()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(Issuer { keys: Keys::new(&rule.issuer)?, rules: Vec::new() }),
+            };
+            issuer.rules.push(rule);
         }
         Ok(Self(issuers))
     }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::Claims;
 use crate::records::Scope;
+use crate::registry::ModelGlobs;
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
@@ -46,7 +47,7 @@ impl Rule {
         });
         ensure!(is_narrow, "it would admit every job of its issuer; name the repository in `claims`");
         ensure!(self.models != Some(Vec::new()), "`models` is empty; leave it out to give every model");
-        self.models.iter().flatten().try_for_each(|model| Glob::new(model).map(drop))?;
+        ModelGlobs::new(self.models.as_deref().unwrap_or_default())?;
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use super::frame::Page;
 use super::links::Links;
 use super::parts::{alias_url, model_url, pager, sentence, table, time, url};
 use crate::analysis::printable;
-use crate::records::{AliasMove, AliasName, Cause, Gate, ModelName, Reference, Scope, Verdict, VersionRef, Warning};
+use crate::records::{AliasMove, AliasName, Cause, Gate, ModelName, Scope, Verdict, VersionRef, Warning};
 use crate::registry::{AliasRequest, Error, NumberOrText, Previous, PromoteError};
 use crate::server::api::extract::Route;
 use crate::server::api::paging::Window;
@@ -98,7 +98,6 @@ async fn page(app: &App, route: &Route, asked: Asked, mut refusal: Option<Proble
     let model = app.registry.models.model(&route.model()?).await?;
     let name = &model.name;
     let alias = route.alias()?;
-    let at = |number: i64| VersionRef::new(name, Reference::Number(number));
     let current = model.aliases.get(alias.as_str()).copied();
     let gate = app.registry.promote.gates(name).await?.remove(&alias);
     let window = Window::new(None, asked.cursor, MOVES)?;
@@ -112,16 +111,17 @@ async fn page(app: &App, route: &Route, asked: Asked, mut refusal: Option<Proble
             Err(problem) => refusal = refusal.or(Some(problem)),
         }
     }
-    let in_history = moves.items.iter().flat_map(|entry| [entry.from, entry.to]).chain([current]).flatten().map(at);
+    let in_history = moves.items.iter().flat_map(|entry| [entry.from, entry.to]).chain([current]).flatten();
     let offered = forward.iter().chain(&rollback).map(|offer| offer.verdict.version.clone());
-    let links = Links::new(app, &route.caller, &[], in_history.chain(offered).collect()).await?;
+    let links =
+        Links::new(app, &route.caller, &[], in_history.map(|number| name.at(number)).chain(offered).collect()).await?;
     let path = alias_url(name, &alias);
     let may_move = route.caller.require(Scope::Write).is_ok();
     let body = html! {
         div.heading {
             h1 { a href=(model_url(name)) { (name) } span.muted { " / " } (alias) }
             p #current { @match current {
-                Some(number) => { "is at " (links.version(&at(number), format!("v{number}"))) }
+                Some(number) => { "is at " (links.version(&name.at(number), format!("v{number}"))) }
                 None => "is not set",
             } }
         }
@@ -177,7 +177,7 @@ fn decision(path: &str, offer: &Offer, links: &Links, may_move: bool) -> Markup 
     let number = &version.reference;
     let is_rollback = offer.cause == Cause::Rollback;
     let is_refused = checks.iter().any(|check| !(is_rollback && check.is_of_a_metric()));
-    let current_version = current.map(|number| VersionRef::new(&version.model, Reference::Number(number)));
+    let current_version = current.map(|number| version.model.at(number));
     let action = if is_rollback { format!("Roll back to v{number}") } else { format!("Move {alias} to v{number}") };
     html! {
         @if let Some(warning) = &offer.warning { p.warning { (sentence(&warning.message)) "." } }
@@ -208,7 +208,7 @@ fn decision(path: &str, offer: &Offer, links: &Links, may_move: bool) -> Markup 
 
 fn history(model: &ModelName, moves: &[AliasMove], links: &Links) -> Markup {
     let version = |number: Option<i64>| match number {
-        Some(number) => links.version(&VersionRef::new(model, Reference::Number(number)), format!("v{number}")),
+        Some(number) => links.version(&model.at(number), format!("v{number}")),
         None => html! { span.muted { "none" } },
     };
     let rows = html! {

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::links::Links;
 use super::parts::url;
-use crate::records::{Filter, Model, Reference, Version, VersionRef};
+use crate::records::{Filter, Model, Version, VersionRef};
 use crate::registry::Caller;
 use crate::server::api::{Answer, App};
 
@@ -28,7 +28,7 @@ impl<'a> Lineage<'a> {
         let derived = find(Filter { source: Some(version.at()), ..Filter::default() }).await?;
         let mut aliases = Vec::new();
         for (alias, &number) in model.aliases.iter().filter(|(_, number)| **number != version.version) {
-            aliases.push((alias.as_str(), VersionRef::new(&model.name, Reference::Number(number))));
+            aliases.push((alias.as_str(), model.name.at(number)));
         }
         aliases.sort_by_key(|(alias, _)| *alias != "prod");
         aliases.truncate(COMPARED_ALIASES);

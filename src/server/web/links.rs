@@ -13,10 +13,9 @@ use crate::server::api::{Answer, App};
 enum Target {
     Found(Status),
     Deleted,
-    /// The viewer's token does not reach its model.
-    Hidden,
 }
 
+/// It lacks the versions that the viewer's token does not reach.
 pub struct Links(HashMap<String, Target>);
 
 impl Links {
@@ -25,11 +24,10 @@ impl Links {
         let found = at_hand.iter().map(|version| (version.at().to_string(), Target::Found(version.status)));
         let mut targets: HashMap<String, Target> = found.collect();
         for at in others {
-            if targets.contains_key(&at.to_string()) {
+            if targets.contains_key(&at.to_string()) || caller.reach(&at.model).is_err() {
                 continue;
             }
             let target = match app.registry.models.version(&at).await {
-                _ if caller.reach(&at.model).is_err() => Target::Hidden,
                 Err(Error::Lookup(_)) => Target::Deleted,
                 found => Target::Found(found?.status),
             };
@@ -38,23 +36,23 @@ impl Links {
         Ok(Self(targets))
     }
 
-    fn target(&self, at: &VersionRef) -> Target {
-        self.0.get(&at.to_string()).copied().unwrap_or(Target::Hidden)
+    fn target(&self, at: &VersionRef) -> Option<Target> {
+        self.0.get(&at.to_string()).copied()
     }
 
     pub fn version(&self, at: &VersionRef, text: impl maud::Render) -> Markup {
         html! {
             @match self.target(at) {
-                Target::Found(_) => a href=(version_url(at)) { (text) },
-                Target::Deleted => { (text) " " span.badge { "deleted" } }
-                Target::Hidden => (text),
+                Some(Target::Found(_)) => a href=(version_url(at)) { (text) },
+                Some(Target::Deleted) => { (text) " " span.badge { "deleted" } }
+                None => (text),
             }
         }
     }
 
     /// The address of a diff, if these are two versions that have weights.
     pub fn diff(&self, from: &VersionRef, to: &VersionRef) -> Option<String> {
-        let are_ready = [from, to].iter().all(|at| self.target(at) == Target::Found(Status::Ready));
+        let are_ready = [from, to].iter().all(|at| self.target(at) == Some(Target::Found(Status::Ready)));
         (are_ready && from != to).then(|| diff_url(&from.to_string(), &to.to_string()))
     }
 }

@@ -8,7 +8,7 @@ use super::parts::{snippet, version_url};
 use crate::formats::python_json;
 use crate::formats::write::Format;
 use crate::manifest::{CONFIG, Download, LARGEST_CONFIG};
-use crate::normalize::PIPELINE_INDEX;
+use crate::normalize::{MODULE_INDEX, PIPELINE_INDEX};
 use crate::records::{Version, VersionRef};
 use crate::server::api::{Answer, App, Problem};
 
@@ -58,7 +58,7 @@ fn library(at: &VersionRef, version: &Version, config: &Value) -> Option<(&'stat
     } else if version.summary.is_adapter() || config.get("auto_map").is_some() {
         // What an adapter is loaded onto, and whether to run a model's own code, are the user's to say.
         None
-    } else if has("modules.json") {
+    } else if has(MODULE_INDEX) {
         Some((
             "sentence-transformers",
             format!("from sentence_transformers import SentenceTransformer\nmodel = SentenceTransformer{arguments}"),

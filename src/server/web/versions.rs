@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::links::Links;
 use super::parts::{self, bytes, model_url, number, pager, saving, table_under, time, url, version_url};
 use crate::analysis::metrics::Series;
-use crate::records::{Filter, Goal, Model, Reference, Sort, Version, VersionRef};
+use crate::records::{Filter, Goal, Model, Sort, Version, VersionRef};
 use crate::registry::Caller;
 use crate::server::api::paging::Window;
 use crate::server::api::{Answer, App};
@@ -78,7 +78,7 @@ pub async fn versions(
 
 impl Table<'_> {
     fn prod(&self) -> Option<VersionRef> {
-        self.model.aliases.get("prod").map(|&number| VersionRef::new(&self.model.name, Reference::Number(number)))
+        self.model.aliases.get("prod").map(|&number| self.model.name.at(number))
     }
 
     fn url(&self, sort: &Sort, cursor: &str) -> String {
