@@ -10,9 +10,10 @@ import yaml
 from support.checkpoints import assert_same, state
 from support.client import Client, ok, problem
 from support.deployment import ROOT
-from support.issuer import Issuer, answering
+from support.issuer import Issuer
 from support.operations import mint, numbers
 from support.recipes import Shell, blocks, user_environment
+from support.stand_in import answering
 
 # The temporary merge that a request's pipeline checks out.
 MERGE = "f" * 40

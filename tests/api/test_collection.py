@@ -13,6 +13,7 @@ from support.operations import (
     MIB,
     Exchange,
     collect,
+    delete,
     delta_chunks,
     fsck,
     long_download,
@@ -22,10 +23,6 @@ from support.operations import (
     packs,
     succeeded,
 )
-
-
-def delete(server, model, ref):
-    ok(server.delete(version_path(model, ref)), 204)
 
 
 def retain(server, model, **retention):

@@ -4,11 +4,7 @@ import pytest
 import torch
 from support.checkpoints import assert_same, cast, randn, saved, state
 from support.client import Client, ok, problem, version_path, warning_codes
-from support.operations import MIB, await_recorded, collect, fsck, holder, mint, noise, numbers, packs, recover
-
-
-def delete(server, model, ref):
-    ok(server.delete(version_path(model, ref)), 204)
+from support.operations import MIB, await_recorded, collect, delete, fsck, holder, mint, noise, numbers, packs, recover
 
 
 def restore(server, model, number):

@@ -1,9 +1,8 @@
 """`--hf-upstream`, against a second local server, and a local stand-in for a hub that redirects to its store."""
 
 import contextlib
-import threading
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from support.client import Client, ok, problem
 from support.hub import commit, hub, resolve, snapshot, weights
 from support.operations import mint
 from support.process import free_ports
+from support.stand_in import serving
 
 
 class Stranger(BaseHTTPRequestHandler):
@@ -42,11 +42,9 @@ class Stranger(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def stranger():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Stranger) as server:
+    with serving(Stranger) as server:
         server.requests = []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def test_a_name_that_is_not_ours_loads_from_upstream(deployment, embedded, model, tmp_path):

@@ -2,12 +2,13 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 from support.checkpoints import state
 from support.client import ok, problem
+from support.stand_in import serving
 
 ALLOW = ("--webhook-allow", "127.0.0.1/32")
 HANG = None
@@ -31,13 +32,10 @@ def receiver():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests, server.statuses = f"http://127.0.0.1:{server.server_port}", [], []
-        server.ended = threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(Handler) as server:
+        server.requests, server.statuses, server.ended = [], [], threading.Event()
         yield server
         server.ended.set()
-        server.shutdown()
 
 
 def subscribe(server, url, **details):

@@ -4,42 +4,16 @@ import base64
 import contextlib
 import hmac
 import json
-import threading
 import time
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from .stand_in import answering
+
 DISCOVERY = "/.well-known/openid-configuration"
-
-
-@contextlib.contextmanager
-def answering(respond):
-    """The URL of a server whose answer is `respond(request, body)`: a status, a value for JSON, and any headers."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            status, value, *headers = respond(self, self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
-            self.send_response(status)
-            for header in [("Content-Type", "application/json"), *headers]:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
-
-        do_GET = do_POST = answer
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def encoded(value):

@@ -12,7 +12,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from .checkpoints import raw
-from .client import Client, ok
+from .client import Client, ok, version_path
 
 MIB = 1 << 20
 
@@ -52,6 +52,10 @@ def holder(admin, scope, **details):
 
 def collect(server, **query):
     return ok(server.post("/v1/gc", **query)).json()
+
+
+def delete(server, model, ref):
+    ok(server.delete(version_path(model, ref)), 204)
 
 
 def outlive_grace(deployment):
